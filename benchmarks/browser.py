@@ -27,8 +27,8 @@ import zstandard
 
 from data_browser.viewers.records import ROWS
 from marin import Context, ExecutorStep, Input, run_steps
+from marin.basics.formatting import table
 from marin.executor import Store
-from marin.executor.formatting import table
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.browser.chromium import find_chromium, launched

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from marin import run_steps
 from marin.data import DataSpec, Source, prepare
-from marin.data.documents import read_batches
-from marin.data.installed_text import installed_documents
-from marin.data.shards import list_shards
+from marin.data.reading.installed_text import installed_documents
+from marin.data.stored.documents import read_batches
+from marin.data.stored.shards import list_shards
 
 PLANTED = 500
 

@@ -25,10 +25,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from marin import run_steps
 from marin.data import Source, read, read_stats, tokenize
-from marin.data.curation import curate, screen
-from marin.data.duplicates import find_duplicates
-from marin.data.installed_text import installed_documents
-from marin.data.tokenizer import existing_tokenizer
+from marin.data.curation.duplicates import find_duplicates
+from marin.data.curation.step import curate, screen
+from marin.data.reading.installed_text import installed_documents
+from marin.data.tokens.tokenizer import existing_tokenizer
 
 PEER_PACKAGES = ["datatrove==0.10.1", "tokenizers==0.22.2", "xxhash<4", "spacy", "orjson", "regex"]
 PEER_SCRIPT = Path(__file__).with_name("data_peer.py")

@@ -23,7 +23,7 @@ from urllib.parse import unquote
 from executor_dags.slow_bucket import BUCKET, slow_bucket
 
 import marin
-from marin.executor.formatting import table
+from marin.basics.formatting import table
 
 DAGS = Path(__file__).resolve().parent / "executor_dags"
 PEER_PACKAGES = ["luigi==3.8.1", "snakemake==9.27.2"]

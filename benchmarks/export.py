@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from marin import Context, ExecutorStep, run_steps
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 
 # The hero's stacks of experts, smaller. As on a mesh, a chunk has a few experts of every layer.
 SHAPE, CHUNK = (16, 32, 1024, 1024), (16, 2, 512, 1024)
@@ -23,7 +23,7 @@ def write_checkpoint(folder: str) -> None:
     import numpy as np
     import tensorstore as ts
 
-    from marin.tensorstore_setup import kvstore_of
+    from marin.overrides.tensorstore import kvstore_of
 
     values = np.random.default_rng(0).standard_normal(CHUNK, np.float32)
     rows = [{"path": f"model/blocks/{name}", "shape": SHAPE, "dtype": "float32"} for name in STACKS]

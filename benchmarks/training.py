@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import marin.levanter_setup  # noqa: F401
+import marin.overrides.levanter  # noqa: F401
 from marin import run_steps
 from marin.cli.common import print_table
 from marin.data import default_data, mix, prepare

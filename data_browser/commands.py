@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from marin.basics.formatting import plural
 from marin.cli.common import add_command, open_store
-from marin.executor.formatting import plural
 
 DEFAULT_PORT = 8535
 

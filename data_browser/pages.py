@@ -21,10 +21,10 @@ from data_browser.views.step import step
 from data_browser.views.trials import comparison, sweep
 from data_browser.views.voyage import overlay, voyage
 from data_browser.visit import Shown, Visit
+from marin.basics.formatting import byte_size, duration, plural, quantity
 from marin.executor import Launch
-from marin.executor.catalog import size_of
-from marin.executor.formatting import byte_size, duration, plural, quantity
-from marin.executor.redaction import redact_url
+from marin.executor.store.redaction import redact_url
+from marin.executor.upkeep.catalog import size_of
 from marin.report.templating import template_environment
 from marin.scaling.comparison import times
 

@@ -16,7 +16,7 @@ from data_browser.store import ConfinedStore
 from data_browser.visit import Audience, Visit
 from marin import MarinError
 from marin.executor import Store
-from marin.executor.storage import is_local, to_path
+from marin.executor.store.storage import is_local, to_path
 
 INDEX = "index.html"
 RECORD = "marin-site.json"  # the files of the last publication, and so the only ones that the next may delete

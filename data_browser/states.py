@@ -9,8 +9,8 @@ from typing import Any
 from data_browser.store import UNREADABLE, ConfinedStore, why_unreadable
 from marin import Input
 from marin.executor import Attempt, Entry, Launch
-from marin.executor.catalog import attempt_state
-from marin.executor.processes import has_died
+from marin.executor.store.processes import has_died
+from marin.executor.upkeep.catalog import attempt_state
 
 FINISHED = ("done", "cached", "collected")
 ACTIVE = ("running", "queued")

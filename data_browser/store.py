@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from marin import Input, MarinError
 from marin.executor import Attempt, Entry, Launch, Store
-from marin.executor.launches import list_launches, read_launch
 from marin.executor.step import KEY
-from marin.executor.storage import is_local
+from marin.executor.store.launches import list_launches, read_launch
+from marin.executor.store.storage import is_local
 
 
 class NotFound(MarinError):

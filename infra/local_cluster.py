@@ -14,9 +14,9 @@ import subprocess
 import sys
 from typing import Any
 
-from marin.executor import loopback
-from marin.executor.capacity import ACCELERATOR_LABEL, DOMAIN_LABEL
-from marin.executor.ray_setup import only_essential_processes
+from marin.executor.backends.capacity import ACCELERATOR_LABEL, DOMAIN_LABEL
+from marin.executor.backends.ray_setup import only_essential_processes
+from marin.overrides import loopback
 
 _ANSWER = "answer "  # Ray prints to the same stream
 _OBJECT_STORE_BYTES = 100 << 20

@@ -17,9 +17,9 @@ from upath import UPath
 from data_browser.viewers.paging import Window, take_page
 from data_browser.visit import Shown
 from marin import MarinError
-from marin.data.formats import BadRecord, Request, json_records
-from marin.data.streams import CHUNK_BYTES, as_text, compression_of, open_bytes
-from marin.number_checks import is_number
+from marin.basics.number_checks import is_number
+from marin.data.reading.formats import BadRecord, Request, json_records
+from marin.data.reading.streams import CHUNK_BYTES, as_text, compression_of, open_bytes
 
 ROWS, LINES = 25, 500
 CELL_CHARACTERS, WHOLE_CHARACTERS = 1000, 1_000_000

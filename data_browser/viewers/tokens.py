@@ -10,10 +10,10 @@ from data_browser.store import ConfinedStore
 from data_browser.viewers.paging import Window, take_page
 from data_browser.visit import Shown
 from marin import MarinError
-from marin.data.token_cache import open_tokens, read_offsets
-from marin.data.tokenizer import TOKENIZER
+from marin.data.stored.token_cache import open_tokens, read_offsets
+from marin.data.tokens.tokenizer import TOKENIZER
 from marin.executor import Attempt
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 
 DOCUMENTS = 10
 TOKENS, WHOLE_TOKENS = 400, 50_000

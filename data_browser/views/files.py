@@ -12,7 +12,7 @@ from data_browser.viewers.records import view_file
 from data_browser.visit import Shown, Visit
 from marin import MarinError
 from marin.executor import Attempt
-from marin.executor.storage import FileInfo, to_path
+from marin.executor.store.storage import FileInfo, to_path
 
 IMAGES = {
     ".png": "image/png",

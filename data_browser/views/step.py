@@ -8,10 +8,11 @@ from data_browser.states import ACTIVE, cpu_hours, state_of
 from data_browser.store import ConfinedStore, NotFound
 from data_browser.visit import Shown, Visit
 from marin import MarinError
-from marin.executor import Attempt, Entry, Launch, catalog
-from marin.executor.content import Content
-from marin.executor.differences import flatten
-from marin.executor.keys import explain, without_secrets
+from marin.executor import Attempt, Entry, Launch
+from marin.executor.config.differences import flatten
+from marin.executor.planning.keys import explain, without_secrets
+from marin.executor.store.content import Content
+from marin.executor.upkeep import catalog
 
 LOG_BYTES = 100_000
 MOST_ROWS = 50

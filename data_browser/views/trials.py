@@ -5,7 +5,7 @@ from data_browser.findings import FINDINGS, downloads
 from data_browser.store import UNREADABLE, NotFound
 from data_browser.visit import Shown, Visit
 from marin.executor import Attempt
-from marin.executor.encoding import child_path
+from marin.executor.config.encoding import child_path
 from marin.scaling import read_comparison
 from marin.scaling.comparison import HEADINGS
 from marin.scaling.sweeps import read_sweep

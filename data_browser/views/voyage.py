@@ -8,7 +8,7 @@ from data_browser.store import UNREADABLE, ConfinedStore, NotFound, why_unreadab
 from data_browser.visit import Shown, Visit
 from marin import MarinError
 from marin.executor import Launch
-from marin.executor.catalog import label_of
+from marin.executor.upkeep.catalog import label_of
 from marin.report import charts
 from marin.report.step import PAGE_FILE
 from marin.scaling import Forecast, judge_run, read_forecast

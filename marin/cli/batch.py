@@ -22,8 +22,8 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
 
 def batch(arguments: argparse.Namespace) -> int:
     """Print the documents of one step's batch, to see what lies behind a loss spike."""
-    from marin.data.provenance import trace_sequences
-    from marin.data.sequences import Sequences
+    from marin.data.mixing.provenance import trace_sequences
+    from marin.data.mixing.sequences import Sequences
     from marin.train.config import sequences_of
     from marin.train.runs import training_attempt
 
@@ -54,7 +54,7 @@ def batch(arguments: argparse.Namespace) -> int:
 def _leg(store: Store, leg: dict[str, Any], path: str, inputs: dict[str, dict]) -> "Leg":
     """A leg of the recorded config, with the inputs that the run really had."""
     from marin.data import Mixture
-    from marin.executor.encoding import child_path
+    from marin.executor.config.encoding import child_path
     from marin.train.config import Leg
 
     names = leg["mixture"]["sources"]

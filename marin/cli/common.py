@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from marin.basics.formatting import printable, table
 from marin.errors import MarinError
-from marin.executor.formatting import printable, table
-from marin.executor.store import Store
+from marin.executor.store.store import Store
 
 
 def add_command(

@@ -92,7 +92,7 @@ def _load(arguments: argparse.Namespace) -> TextModel:
 
 def _export_named(store: Store, name: str) -> str | None:
     from marin.evaluate.exports.step import ExportConfig
-    from marin.executor.catalog import find, shown_attempt
+    from marin.executor.upkeep.catalog import find, shown_attempt
 
     try:
         entry = find(store, name)

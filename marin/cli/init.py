@@ -5,10 +5,10 @@ import os
 import shlex
 from pathlib import Path
 
+from marin.basics.formatting import plural
 from marin.cli.common import plain
 from marin.errors import MarinError
-from marin.executor.formatting import plural
-from marin.executor.storage import storage_for
+from marin.executor.store.storage import storage_for
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 

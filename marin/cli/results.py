@@ -5,13 +5,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from marin.basics.formatting import byte_size, duration
 from marin.cli.common import add_command, add_step, moment, open_store, plain, print_json, print_table
 from marin.errors import MarinError
-from marin.executor import catalog, lineage
-from marin.executor.catalog import SHORT_KEY, label_of
-from marin.executor.differences import flatten
-from marin.executor.following import read_log
-from marin.executor.formatting import byte_size, duration
+from marin.executor.config.differences import flatten
+from marin.executor.upkeep import catalog, lineage
+from marin.executor.upkeep.catalog import SHORT_KEY, label_of
+from marin.executor.upkeep.following import read_log
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:

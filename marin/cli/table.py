@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from marin.basics.formatting import printable
 from marin.cli.common import add_command, open_store
 from marin.errors import MarinError
-from marin.executor.formatting import printable
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 
 if TYPE_CHECKING:
     from marin.train import Run

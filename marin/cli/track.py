@@ -14,7 +14,7 @@ from marin.errors import MarinError
 
 if TYPE_CHECKING:
     from marin.executor import Store
-    from marin.executor.entry import Attempt
+    from marin.executor.store.entry import Attempt
     from marin.scaling import Forecast, Verdict
     from marin.scaling.curves import Curve
 

@@ -2,11 +2,11 @@
 
 import argparse
 
+from marin.basics.formatting import byte_size
 from marin.cli.common import add_command, add_step, open_store, plain, print_json, print_table
 from marin.errors import MarinError
-from marin.executor import catalog, garbage, verification
-from marin.executor.catalog import label_of
-from marin.executor.formatting import byte_size
+from marin.executor.upkeep import catalog, garbage, verification
+from marin.executor.upkeep.catalog import label_of
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:

@@ -1,14 +1,14 @@
 """From raw text to training sequences: read, curate, tokenize, sort into cells, mix. See docs/data.md."""
 
-from marin.data.census import composition, read_composition
 from marin.data.corpus import Corpus, prepare
 from marin.data.data_file import load_data_file
-from marin.data.mixture import Mixture, mix, read_mixture
-from marin.data.reading import read
-from marin.data.shards import read_stats
+from marin.data.mixing.mixture import Mixture, mix, read_mixture
+from marin.data.reading.step import read
 from marin.data.spec import DataSpec, Source, Task, default_data
-from marin.data.tokenizer import TokenizerInfo, read_tokenizer
-from marin.data.tokens import tokenize
+from marin.data.stored.shards import read_stats
+from marin.data.tokens.step import tokenize
+from marin.data.tokens.tokenizer import TokenizerInfo, read_tokenizer
+from marin.data.topics.census import composition, read_composition
 
 __all__ = [
     "Corpus",

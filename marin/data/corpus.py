@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from marin import Input, source
-from marin.data.cells import TopicsConfig, fit_topics, sort_into_cells
-from marin.data.curation import curate, screen
-from marin.data.duplicates import find_duplicates
-from marin.data.eval_sets import EvalSet, eval_set
-from marin.data.held_out import Trained, hold_out, index_evaluation
-from marin.data.overlap import find_overlap
-from marin.data.reading import read
+from marin.data.curation.duplicates import find_duplicates
+from marin.data.curation.held_out import Trained, hold_out, index_evaluation
+from marin.data.curation.overlap import find_overlap
+from marin.data.curation.step import curate, screen
+from marin.data.reading.step import read
 from marin.data.spec import DataSpec, Source, Task, holds_out, sources_of
-from marin.data.tasks import prompts, read_task
-from marin.data.tokenizer import existing_tokenizer, is_folder, train_tokenizer
-from marin.data.tokens import tokenize, tokenize_evaluation
+from marin.data.tasks.eval_sets import EvalSet, eval_set
+from marin.data.tasks.step import prompts, read_task
+from marin.data.tokens.step import tokenize, tokenize_evaluation
+from marin.data.tokens.tokenizer import existing_tokenizer, is_folder, train_tokenizer
+from marin.data.topics.cells import TopicsConfig, fit_topics, sort_into_cells
 from marin.errors import MarinError
 
 

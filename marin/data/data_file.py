@@ -107,7 +107,7 @@ def _source(entry: Any, group: str, name: str, folder: Path) -> Source | Task:
         origin = kind(**settings)
         # Which steps there are depends on this, so it cannot wait for the step that reads the files.
         if group != "sources" and kind is Source and settings.keys() <= {"url", "format"}:
-            from marin.data.task_files import holds_task
+            from marin.data.tasks.files import holds_task
 
             return Task(**settings) if holds_task(origin.url, origin.format) else origin
         return origin

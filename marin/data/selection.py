@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from marin.basics.number_checks import is_number
 from marin.errors import MarinError
-from marin.number_checks import is_number
 
 EVERYTHING = "all"
 QUALITY_LEVELS = 5

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from marin.data.selection import EVERYTHING, check_weights, parse_selector
-from marin.data.task_items import SHAPES
+from marin.data.tasks.items import SHAPES
 from marin.errors import MarinError
 
 FORMATS = ("json", "parquet", "csv", "text")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin import Input
-from marin.data.encoder import Encoder
-from marin.data.shards import list_shards, read_stats
-from marin.data.tasks import Prompt, read_prompts
+from marin.data.stored.shards import list_shards, read_stats
+from marin.data.tasks.step import Prompt, read_prompts
+from marin.data.tokens.encoder import Encoder
 from marin.evaluate.estimates import CHOICE, DOCUMENT
 from marin.evaluate.windows import Window, choice_windows, document_windows, pack, shared_start
 from marin.model.network import Network

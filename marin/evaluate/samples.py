@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from marin import Context, ExecutorStep, Input, unhashed
+from marin.basics.stored import read_stored, write_stored
 from marin.data import read_tokenizer
-from marin.data.tokenizer import load_tokenizer
+from marin.data.tokens.tokenizer import load_tokenizer
 from marin.errors import MarinError
 from marin.evaluate.generation_settings import Sampling, check_prompt
 from marin.model.levanter.declared import AnyModel
-from marin.stored import read_stored, write_stored
 from marin.train import Operation, checkpoint
 from marin.train.config import SLOW_SECONDS, tokenizer_of
 

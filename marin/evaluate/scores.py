@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin import Input
-from marin.stored import read_stored, write_stored
+from marin.basics.stored import read_stored, write_stored
 
 if TYPE_CHECKING:
     from upath import UPath

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from marin import Context, MarinError
-from marin.data.arrays import read_array, write_array
-from marin.data.encoder import Encoder, load_encoder
-from marin.data.overlap import read_overlap
-from marin.data.shards import STATS, list_shards
-from marin.data.tokenizer import TOKENIZER, read_tokenizer
+from marin.basics.stored import read_stored
+from marin.data.curation.overlap import read_overlap
+from marin.data.stored.arrays import read_array, write_array
+from marin.data.stored.shards import STATS, list_shards
+from marin.data.tokens.encoder import Encoder, load_encoder
+from marin.data.tokens.tokenizer import TOKENIZER, read_tokenizer
 from marin.evaluate.estimates import macro_mean, micro_mean, set_score, task_score
 from marin.evaluate.likelihood import Scorer
 from marin.evaluate.scores import Scores, write_scores
-from marin.stored import read_stored
 from marin.train.checkpoints import load_model
 from marin.train.config import SLOW_SECONDS
 from marin.train.devices import join_ranks, model_mesh

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, Input, MarinError, unhashed
+from marin.basics.number_checks import is_count
 from marin.data import Source, Task
-from marin.data.eval_sets import EvalSet, eval_set
 from marin.data.spec import check_set_name
+from marin.data.tasks.eval_sets import EvalSet, eval_set
 from marin.model.levanter.declared import AnyModel
-from marin.number_checks import is_count
 from marin.train import OpenModel, Operation, checkpoint
 from marin.train.config import SLOW_SECONDS, TrainConfig, tokenizer_of
 

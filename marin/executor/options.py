@@ -20,7 +20,7 @@ import draccus
 from draccus.utils import DecodingError, ParsingError
 
 from marin.errors import MarinError
-from marin.executor.declared import Declared, entry_types, fields_of, item_types
+from marin.executor.config.annotations import Declared, entry_types, fields_of, item_types
 from marin.executor.step import Input, source
 
 MAX_YAML_BYTES = 1 << 20

@@ -13,8 +13,8 @@ from marin.errors import MarinError
 if TYPE_CHECKING:
     from upath import UPath
 
-    from marin.executor.content import Content
-    from marin.executor.context import Context
+    from marin.executor.store.content import Content
+    from marin.executor.worker.context import Context
 
 MAX_NAME_BYTES = 200
 KEY = re.compile(r"[0-9a-f]{32}")

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from marin.basics.number_checks import is_number
 from marin.errors import MarinError
 from marin.markers import added
 from marin.model import parts
 from marin.model.parts import Part
-from marin.number_checks import is_number
 
 GLOBAL_LAYER_PERIOD = 4
 FILTER_TAPS = 4

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-import marin.levanter_setup  # noqa: F401
+import marin.overrides.levanter  # noqa: F401
 from marin.model.kernels import Kernels
 
 # isort: split

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from marin.basics.rounding import six_digits
 from marin.errors import MarinError
 from marin.model.config import check_overrides
 from marin.model.parts import require_comparable
-from marin.rounding import six_digits
 
 _MAX_RATE = 0.05
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
-import marin.levanter_setup  # noqa: F401
+import marin.overrides.levanter  # noqa: F401
 from marin.errors import MarinError
 from marin.model.config import ModelConfig
 from marin.model.levanter.declared import AnyModel

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-import marin.levanter_setup  # noqa: F401
+import marin.overrides.levanter  # noqa: F401
 from marin.errors import MarinError
 from marin.model.attention import Attention
 from marin.model.balancing import Routing, Totals, next_bias

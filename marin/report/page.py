@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
+from marin.basics.formatting import printable
 from marin.data.spec import PHASE_TITLES
 from marin.drawing.images import to_svg
 from marin.evaluate import Scores
-from marin.executor.formatting import printable
 from marin.report import charts
 from marin.report.templating import template_environment
 from marin.scaling.verdict import HEALTH_LABELS

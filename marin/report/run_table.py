@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from marin.basics.formatting import markdown_escaped, printable
+from marin.basics.number_checks import is_number
 from marin.errors import MarinError
-from marin.executor.formatting import markdown_escaped, printable
 from marin.executor.options import suggestion
-from marin.number_checks import is_number
 from marin.scaling.tables import csv_text
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from marin import ExecutorStep, Input
+from marin.basics.stored import FORMAT, require_known_format
 from marin.data import read_composition, read_mixture
 from marin.evaluate import Sample, Scores, read_samples, read_scores
 from marin.scaling import Forecast, Verdict, judge_run, read_forecast
 from marin.scaling.quantities import short_factor
 from marin.scaling.results import forecast_error
-from marin.stored import FORMAT, require_known_format
 from marin.train import Run, read_run
 
 if TYPE_CHECKING:

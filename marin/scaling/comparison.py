@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from marin.executor.formatting import printable, table
+from marin.basics.formatting import printable, table
 from marin.scaling.quantities import short_factor, short_flops
 
 BETTER, WORSE, WITHIN_NOISE, UNCERTAIN, NOISE_UNKNOWN = "better", "worse", "within noise", "uncertain", "noise unknown"

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from marin import ExecutorStep, Input, MarinError
+from marin.basics.stored import read_stored, write_stored
 from marin.scaling.comparison import Comparison, Seeds, comparison_from
 from marin.scaling.results import Target
-from marin.stored import read_stored, write_stored
 from marin.train import Run, read_run
 from marin.train.config import TrainConfig
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from marin.basics.formatting import table
+from marin.basics.rounding import six_digits
 from marin.errors import MarinError
-from marin.executor.formatting import table
 from marin.executor.options import suggestion
 from marin.model import LevanterModel, ModelConfig, Optimizer, OptimizerConfig, recipe_shape
 from marin.model.optimizer_config import sized_optimizer
-from marin.rounding import six_digits
 from marin.train import Operation, RunSpec
 from marin.train.config import EVALUATIONS
 

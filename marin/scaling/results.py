@@ -6,9 +6,9 @@ import math
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
+from marin.basics.stored import FORMAT, require_known_format
 from marin.errors import MarinError
 from marin.scaling.curves import Curve, Point, interpolate
-from marin.stored import FORMAT, require_known_format
 
 Z_90 = 1.645  # standard deviations to each end of a 90% interval
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 
 from marin import Context, ExecutorStep, Input, MarinError
+from marin.basics.formatting import table
+from marin.basics.number_checks import is_number
+from marin.basics.stored import read_stored, write_stored
 from marin.data import Mixture
-from marin.executor.choices import CHOICE_FILE, choose
-from marin.executor.formatting import table
-from marin.executor.graph import as_steps
-from marin.number_checks import is_number
-from marin.stored import read_stored, write_stored
+from marin.executor.planning.choices import CHOICE_FILE, choose
+from marin.executor.planning.graph import as_steps
 from marin.train import RunSpec, read_run
 from marin.train.steps import whole_run
 

@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from marin.basics.formatting import printable
 from marin.errors import MarinError
-from marin.executor.formatting import printable
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 
 MAX_TABLE_BYTES = 64 * 2**20
 MAX_TITLE_ROWS = 50

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from marin.basics.rounding import six_digits
 from marin.errors import MarinError
-from marin.rounding import six_digits
 from marin.scaling.comparison import (
     BETTER,
     MOST_WORTH,

@@ -14,7 +14,7 @@ from levanter.checkpoint import load_checkpoint, save_checkpoint
 from levanter.trainer_state import TrainerState
 from upath import UPath
 
-import marin.levanter_setup  # noqa: F401
+import marin.overrides.levanter  # noqa: F401
 from marin import Context
 from marin.model import Kernels, LevanterModel
 from marin.model.levanter.declared import AnyModel

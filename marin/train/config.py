@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass, field
 
 from marin import Input, Resources, added, unhashed
+from marin.basics.number_checks import is_count
 from marin.data import Mixture
 from marin.errors import MarinError
 from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Optimizer, OptimizerConfig
-from marin.number_checks import is_count
 from marin.train.cards import CARDS
 
 EVALUATIONS = 20

@@ -14,16 +14,16 @@ from jax.experimental.array_serialization.serialization import BarrierTimeoutErr
 from jax.sharding import Mesh
 
 from marin import Context, Lost
+from marin.basics.user_cache import cache_folder
 from marin.errors import MarinError
 from marin.model import ModelConfig
 from marin.model.levanter.declared import AnyModel
 from marin.model.levanter_kernels import RAGGED_XLA_FLAGS
 from marin.model.sharding import build_mesh
-from marin.tensorstore_setup import follow_emulator
+from marin.overrides.tensorstore import follow_emulator
 from marin.train.cards import CARDS
 from marin.train.config import SLOW_SECONDS, Operation
 from marin.train.own_code import admit_parts
-from marin.user_cache import cache_folder
 
 # How XLA's and tensorstore's errors begin when a card, a link, another rank or the bucket has failed.
 _PASSING_FAULTS = ("UNKNOWN:", "INTERNAL:", "UNAVAILABLE:", "ABORTED:", "CANCELLED:", "DEADLINE_EXCEEDED:")

@@ -10,8 +10,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from marin.basics.stored import FORMAT, without_format
 from marin.errors import MarinError
-from marin.stored import FORMAT, without_format
 
 if TYPE_CHECKING:
     from upath import UPath

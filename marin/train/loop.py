@@ -13,8 +13,8 @@ from levanter.trainer_state import TrainerState
 from upath import UPath
 
 from marin import Context, Preempted
-from marin.data.dataset import open_training_data
-from marin.data.token_cache import read_token_documents
+from marin.data.mixing.dataset import open_training_data
+from marin.data.stored.token_cache import read_token_documents
 from marin.errors import MarinError
 from marin.model.network import Network
 from marin.train.checkpoints import Checkpointer, first_state, load_state, tracking_id_of

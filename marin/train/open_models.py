@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from marin import Context, ExecutorStep, Input
-from marin.data.tokenizer import TOKENIZER, TOKENIZER_FILES, folder_files, hub_file, is_folder, model_tokenizer
+from marin.basics.stored import write_stored
+from marin.data.tokens.tokenizer import TOKENIZER, TOKENIZER_FILES, folder_files, hub_file, is_folder, model_tokenizer
 from marin.errors import MarinError
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 from marin.model import LevanterModel
 from marin.model.levanter.questions import ask
 from marin.model.safetensors_files import INDEX_FILE, SINGLE_FILE, TensorFiles, shard_names
-from marin.stored import write_stored
 
 if TYPE_CHECKING:
     from upath import UPath

@@ -8,7 +8,7 @@ import functools
 
 import jax
 
-from marin.executor.shipping import installed_snapshot
+from marin.executor.worker.shipping import installed_snapshot
 from marin.model import Kernels, ModelConfig
 from marin.model.checks import check_parts
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from marin import ExecutorStep, MarinError
-from marin.executor.formatting import byte_size, table
-from marin.executor.graph import Node, build_graph
+from marin.basics.formatting import byte_size, table
+from marin.executor.planning.graph import Node, build_graph
 from marin.model import ModelConfig
 from marin.train.cards import CARDS
 from marin.train.config import RunSpec, TrainConfig

@@ -11,17 +11,19 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from marin import Input, MarinError
-from marin.executor import Store, catalog, records
+from marin.executor import Store
 from marin.executor.step import KEY, check_name
-from marin.executor.storage import storage_for
+from marin.executor.store import records
+from marin.executor.store.storage import storage_for
+from marin.executor.upkeep import catalog
 from marin.train.history import Run, read_history, run_from, summary_of
 from marin.train.settings import settings_of
 
 if TYPE_CHECKING:
     from upath import UPath
 
-    from marin.executor.content import Content
-    from marin.executor.entry import Attempt, Entry
+    from marin.executor.store.content import Content
+    from marin.executor.store.entry import Attempt, Entry
 
 LIVE_FILE = "live.json"
 WANDB_FILE = "wandb.url"

@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from marin.data.token_cache import TokenDocuments
+from marin.data.stored.token_cache import TokenDocuments
 from marin.model.network import Network
 from marin.model.sharding import BATCH, place, rows_over
 

@@ -6,16 +6,16 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from marin.executor.catalog import label_of
-from marin.executor.declared import fields_of
-from marin.executor.differences import render
-from marin.executor.encoding import child_path
-from marin.executor.redaction import redact_url
+from marin.executor.config.annotations import fields_of
+from marin.executor.config.differences import render
+from marin.executor.config.encoding import child_path
+from marin.executor.store.redaction import redact_url
+from marin.executor.upkeep.catalog import label_of
 from marin.model import ModelConfig, OptimizerConfig
 from marin.train.config import TrainConfig
 
 if TYPE_CHECKING:
-    from marin.executor.records import Start
+    from marin.executor.store.records import Start
 
 _STRETCH = ("$class", "legs", "start", "start_step", "stop_step")  # these describe one step, and not its run
 _OWN_CLASSES = {kind.__name__: kind for kind in (TrainConfig, ModelConfig, OptimizerConfig)}

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from marin import Context, ExecutorStep, Input
+from marin.basics.number_checks import is_count
+from marin.basics.rounding import six_digits
 from marin.data import Mixture
 from marin.errors import MarinError
 from marin.model import LevanterModel, Optimizer
-from marin.number_checks import is_count
-from marin.rounding import six_digits
 from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, leg_of
 from marin.train.open_models import OpenModel, model_differences
 from marin.train.runs import checkpoint_name

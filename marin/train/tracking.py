@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from marin import Context
+from marin.overrides.wandb import start_run
 from marin.train.config import TrainConfig
 from marin.train.history import Evaluation, Run
 from marin.train.runs import WANDB_FILE
-from marin.wandb_setup import start_run
 
 logger = logging.getLogger(__name__)
 

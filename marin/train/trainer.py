@@ -20,7 +20,7 @@ from levanter.tracker import NoopTracker, current_tracker
 from levanter.trainer import Trainer, TrainerConfig, TrainStepResult
 from levanter.trainer_state import TrainerState
 
-import marin.levanter_setup  # noqa: F401
+import marin.overrides.levanter  # noqa: F401
 from marin.model.balancing import Totals
 from marin.model.network import Network, create_network
 from marin.model.run_optimizer import RunOptimizer

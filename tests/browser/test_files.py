@@ -14,7 +14,7 @@ import zstandard
 from data_browser.viewers import paging
 from data_browser.viewers.paging import Window
 from data_browser.viewers.records import view_file
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 from tests.browser.outputs import launch, stored, writing
 
 ROWS = [{"id": number, "text": f"caf\u00e9 number {number}."} for number in range(60)]

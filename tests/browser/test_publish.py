@@ -8,7 +8,7 @@ import pytest
 from data_browser.pages import _without_prefix
 from marin import ExecutorStep
 from marin.cli import main
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 from tests.browser.outputs import launch, writing
 from tests.browser.serving import serving
 

@@ -9,7 +9,7 @@ import pytest
 
 from data_browser import layout
 from data_browser.charts import MOST_POINTS, lines_chart
-from marin.executor.storage import storage_for
+from marin.executor.store.storage import storage_for
 from marin.train import read_run
 from tests.browser.outputs import launch, writing
 from tests.browser.serving import serving

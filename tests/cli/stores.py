@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from marin import ExecutorStep, Input, run_steps, source, unhashed
 from marin.cli import main
-from marin.executor import records
-from marin.executor.catalog import find
-from marin.executor.storage import to_path
-from marin.executor.store import Store
+from marin.executor.store import records
+from marin.executor.store.storage import to_path
+from marin.executor.store.store import Store
+from marin.executor.upkeep.catalog import find
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pytest
 from marin import run_steps
 from marin.cli import main
 from marin.data import Mixture
-from marin.data.sequences import Sequences
+from marin.data.mixing.sequences import Sequences
 from marin.train import midtrain, pretrain
 
 pytestmark = pytest.mark.slow

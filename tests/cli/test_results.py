@@ -1,9 +1,9 @@
 import shutil
 from pathlib import Path
 
-from marin.executor.following import read_log
-from marin.executor.logs import segment_url
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
+from marin.executor.upkeep.following import read_log
+from marin.executor.worker.logs import segment_url
 
 
 def test_ls_show_path_logs_and_diff_tell_the_story_of_an_edit(lab):

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from marin import ExecutorStep, run_steps, source
-from marin.executor import catalog, garbage
-from marin.executor.entry import Entry
-from marin.executor.processes import this_process
-from marin.executor.storage import to_path
+from marin.executor.store.entry import Entry
+from marin.executor.store.processes import this_process
+from marin.executor.store.storage import to_path
+from marin.executor.upkeep import catalog, garbage
 from tests.cli.stores import Config, append
 
 

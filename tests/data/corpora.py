@@ -5,8 +5,8 @@ import random
 
 from marin import run_steps
 from marin.data import Source, read
-from marin.data.documents import read_batches
-from marin.data.shards import list_shards
+from marin.data.stored.documents import read_batches
+from marin.data.stored.shards import list_shards
 
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 

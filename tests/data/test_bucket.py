@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from marin import run_steps
-from marin.data import DataSpec, Mixture, Source, mix, pools, prepare
-from marin.data.sequences import Sequences
-from marin.executor.storage import to_path
+from marin.data import DataSpec, Mixture, Source, mix, prepare
+from marin.data.mixing import pools
+from marin.data.mixing.sequences import Sequences
+from marin.executor.store.storage import to_path
 from tests.data.corpora import json_lines, prose
 
 

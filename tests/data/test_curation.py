@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from marin.data import DataSpec, prepare, read_stats, shuffle
-from marin.data.words import split_words
+from marin.data import DataSpec, prepare, read_stats
+from marin.data.curation import shuffle
+from marin.data.curation.words import split_words
 from tests.data.corpora import build, prose, texts_of, write_source
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from marin import MarinError
-from marin.data import DataSpec, Mixture, mix, pools, prepare, read_mixture, read_stats
-from marin.data.provenance import trace_sequences
-from marin.data.sequences import Sequences
-from marin.executor.encoding import encode_config
+from marin.data import DataSpec, Mixture, mix, prepare, read_mixture, read_stats
+from marin.data.mixing import pools
+from marin.data.mixing.provenance import trace_sequences
+from marin.data.mixing.sequences import Sequences
+from marin.executor.config.encoding import encode_config
 from tests.data.corpora import build, prose, texts_of, write_source
 
 CONTEXT = 16
@@ -187,7 +188,7 @@ def test_pretraining_depends_on_nothing_that_only_midtraining_uses(lab):
 
 @pytest.mark.slow
 def test_levanter_gets_the_sequences_as_examples(lab):
-    from marin.data.dataset import open_training_data
+    from marin.data.mixing.dataset import open_training_data
 
     dataset = open_training_data([(0, lab.open(lab.mix({"all": 1})))], context=CONTEXT, seed=0)
     (example,) = asyncio.run(dataset.get_batch([10**12]))

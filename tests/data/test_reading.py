@@ -14,7 +14,7 @@ import zstandard
 
 from marin import MarinError
 from marin.data import read_stats
-from marin.data.installed_text import installed_documents
+from marin.data.reading.installed_text import installed_documents
 from tests.data.corpora import json_lines, prose, read_source, texts_of
 
 TEXTS = [

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from marin.data.schedule import Interleaving, permute, shuffled_windows
+from marin.data.mixing.schedule import Interleaving, permute, shuffled_windows
 
 HERO_SEQUENCES = 18_750_000_000_000 // 4096
 

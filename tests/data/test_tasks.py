@@ -10,9 +10,9 @@ import pytest
 
 from marin import MarinError
 from marin.data import DataSpec, Source, Task, load_data_file, prepare
-from marin.data.eval_sets import eval_set
-from marin.data.overlap import read_overlap
-from marin.data.tasks import read_prompts
+from marin.data.curation.overlap import read_overlap
+from marin.data.tasks.eval_sets import eval_set
+from marin.data.tasks.step import read_prompts
 from tests.data.corpora import build, prose, texts_of, write_source
 
 ASKED = "Question: What do bees make?\nAnswer:"

@@ -5,10 +5,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from marin import MarinError
-from marin.data import DataSpec, TokenizerInfo, encoder, prepare, read_stats, read_tokenizer
-from marin.data.shards import Shard, list_shards
-from marin.data.token_cache import TokenDocuments, read_token_documents
-from marin.data.tokens import check_documents
+from marin.data import DataSpec, TokenizerInfo, prepare, read_stats, read_tokenizer
+from marin.data.stored.shards import Shard, list_shards
+from marin.data.stored.token_cache import TokenDocuments, read_token_documents
+from marin.data.tokens import encoder
+from marin.data.tokens.step import check_documents
 from tests.data.corpora import build, prose, write_source
 
 ODD = ["an end </s> in <s> the middle <|eos|><|bos|>", "漢字 🙂 e\u0301 \x00\r\n  tabs\t\tand   spaces ", "x"]
@@ -141,7 +142,7 @@ def test_another_reason_for_the_same_removal_tokenizes_nothing_again(tmp_path):
 
 @pytest.mark.slow
 def test_levanter_opens_the_caches(tmp_path):
-    import marin.levanter_setup  # noqa: F401
+    import marin.overrides.levanter  # noqa: F401
 
     # isort: split
     from levanter.store.cache import TreeCache

@@ -7,7 +7,7 @@ from marin import run_steps
 from marin.cli import main
 from marin.evaluate import export, load_export
 from marin.executor import Store
-from marin.executor.storage import storage_for
+from marin.executor.store.storage import storage_for
 from marin.train import midtrain, pretrain
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from marin import run_steps
-from marin.data.arrays import read_array
+from marin.data.stored.arrays import read_array
 from marin.evaluate import evaluate, read_scores
 from marin.train import open_model
 from tests.data.corpora import write_source

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, normalizers
 
 from marin import MarinError, run_steps, source
 from marin.data import Source, prepare
-from marin.data.arrays import read_array
-from marin.data.tokens import tokenize_evaluation
+from marin.data.stored.arrays import read_array
+from marin.data.tokens.step import tokenize_evaluation
 from marin.evaluate import evaluate, read_scores
 from marin.train import checkpoint, open_model, pretrain, read_run
 from tests.data.corpora import texts_of, write_source

@@ -13,7 +13,7 @@ from marin.cli import main
 from marin.cli.generate import for_terminal
 from marin.evaluate import read_samples, sample
 from marin.evaluate.generation_settings import Sampling
-from marin.executor.catalog import find
+from marin.executor.upkeep.catalog import find
 from marin.train import checkpoint
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marin import ExecutorStep, Input, source
-from marin.executor.keys import Identifier
+from marin.executor.planning.keys import Identifier
 from marin.markers import added, unhashed
 
 HERE = Path(__file__).parent

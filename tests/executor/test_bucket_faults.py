@@ -82,7 +82,7 @@ def test_no_object_is_rewritten_within_a_second(gcs_prefix, proxy, stage, monkey
             time.sleep(0.01)
 
     monkeypatch.setenv("MARIN_LEASE_SECONDS", "1")
-    monkeypatch.setattr("marin.executor.logs._UPLOAD_SECONDS", 0.1)
+    monkeypatch.setattr("marin.executor.worker.logs._UPLOAD_SECONDS", 0.1)
     run_steps([stage.step("chatter", chatter)], prefix=gcs_prefix)
     rewritten = {request: times for request, times in proxy.times.items() if request.startswith("POST") and times[1:]}
     assert {request.rpartition("/")[2] for request in rewritten} == {"1.beat", "step.00000.log"}

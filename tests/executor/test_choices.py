@@ -4,8 +4,8 @@ import pytest
 
 from marin import ExecutorStep, MarinError, Resources, run_steps, source
 from marin.executor import Store
-from marin.executor.backend import InlineBackend
-from marin.executor.choices import CHOICE_FILE, choose
+from marin.executor.backends.backend import InlineBackend
+from marin.executor.planning.choices import CHOICE_FILE, choose
 from tests.executor.stories import begin, text_of, train, write
 
 

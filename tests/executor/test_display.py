@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from marin import run_steps
-from marin.executor import progress
+from marin.executor.worker import progress
 
 
 def test_a_plan_folds_the_steps_that_hold_no_surprise(tmp_path, stage, capfd):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from marin import ExecutorStep, Input, MarinError, source
-from marin.executor.differences import config_differences, flatten
-from marin.executor.encoding import deliver, encode_config
-from marin.executor.hashing import canonical_json
-from marin.executor.restoring import restore
+from marin.executor.config.differences import config_differences, flatten
+from marin.executor.config.encoding import deliver, encode_config
+from marin.executor.config.hashing import canonical_json
+from marin.executor.config.restoring import restore
 from marin.markers import added, unhashed
 
 type Rate = float

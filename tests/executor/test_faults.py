@@ -9,7 +9,8 @@ import time
 import pytest
 
 from marin import ExecutorStep, run_steps
-from marin.executor import Store, lease
+from marin.executor import Store
+from marin.executor.worker import lease
 from tests.executor.drivers import with_private_disk
 from tests.executor.stories import gated, text_of, wait_until
 
@@ -17,8 +18,8 @@ pytestmark = pytest.mark.slow
 
 GATED = "[stage.step('slow', gated, count=1)]"
 ANOTHER_HOST = """
-    import time, marin.executor.processes
-    marin.executor.processes._machine = lambda: "another host"
+    import time, marin.executor.store.processes
+    marin.executor.store.processes._machine = lambda: "another host"
     time.time = lambda now=time.time: now() + {skew}
 """
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from marin import ExecutorStep, MarinError
-from marin.executor.keys import Identifier, explain
+from marin.executor.planning.keys import Identifier, explain
 from tests.executor.projects import imported, write
 
 HEADER = """\
@@ -218,7 +218,7 @@ def test_a_version_keeps_the_key_and_the_plan_names_what_changed(tmp_path):
 
 def test_marins_own_code_is_watched_but_not_hashed(tmp_path):
     def fn(config, ctx):
-        from marin.rounding import six_digits
+        from marin.basics.rounding import six_digits
 
         return six_digits(1.0)
 
@@ -227,10 +227,10 @@ def test_marins_own_code_is_watched_but_not_hashed(tmp_path):
     record = json.loads(json.dumps(identity.record({}, {})))
     assert identity.drift(record) == []
 
-    record["watched"]["files"]["marin.rounding"] = "before a comment was edited"
+    record["watched"]["files"]["marin.basics.rounding"] = "before a comment was edited"
     assert identity.drift(record) == []
-    record["watched"]["marin"]["marin.rounding.six_digits"] = "before a fix"
-    assert identity.drift(record) == ["code: marin.rounding.six_digits changed"]
+    record["watched"]["marin"]["marin.basics.rounding.six_digits"] = "before a fix"
+    assert identity.drift(record) == ["code: marin.basics.rounding.six_digits changed"]
 
 
 def test_running_a_step_does_not_change_its_own_key(tmp_path):

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from marin import ExecutorStep, Input, Resources, source
-from marin.executor.keys import Identifier
+from marin.executor.planning.keys import Identifier
 from marin.markers import unhashed
 from marin.model import Part
 from tests.executor import golden_steps

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from marin import ExecutorStep, Lost, MarinError, Resources, executor_main, run_steps, source
-from marin.executor import Store, sources
+from marin.executor import Store
+from marin.executor.store import sources
 from tests.executor.stories import begin, commit, finish, text_of, write
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from marin.executor import Store
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 from tests.emulator import free_port
 from tests.executor.drivers import Drivers, is_alive
 from tests.executor.stories import Stage, wait_until

@@ -8,7 +8,7 @@ import pytest
 
 from marin import ExecutorStep, MarinError, run_steps, source
 from marin.executor import Store
-from marin.executor.storage import storage_for, to_path
+from marin.executor.store.storage import storage_for, to_path
 from tests.executor.stories import begin, commit, exit_politely, sharded, text_of, train, write, write_noise
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from marin import run_steps
-from marin.data.token_cache import read_token_documents
+from marin.data.stored.token_cache import read_token_documents
 from marin.train import checkpoint, fork, read_run
 from marin.train.scoring import Windows
 from tests.experiments.voyage import EXPERIMENTS, Voyage

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from marin.executor.graph import build_graph
+from marin.executor.planning.graph import build_graph
 
 GOLDEN = Path(__file__).with_name("golden_keys.json")
 SCALES = ["local", "full"]

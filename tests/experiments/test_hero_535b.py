@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from marin.executor.storage import storage_for
+from marin.executor.store.storage import storage_for
 from tests.experiments.voyage import Voyage
 from tests.train.tiny import write_data
 

@@ -22,7 +22,8 @@ class Voyage:
     notes: Path
 
     def launch(self, *flags, script="hero_535b.py", python=()):
-        guard = {"PYTHONPATH": str(Path(__file__).parent / "guard"), "OUTSIDE_CALLS": str(self.notes / "outside.txt")}
+        folders = os.pathsep.join(map(str, [Path(__file__).parent / "guard", EXPERIMENTS.parent]))
+        guard = {"PYTHONPATH": folders, "OUTSIDE_CALLS": str(self.notes / "outside.txt")}
         command = [sys.executable, *python, EXPERIMENTS / script, "--prefix", self.prefix, *flags]
         return subprocess.run(command, env=os.environ | guard, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from marin.executor.capacity import DOMAIN_LABEL
+from marin.executor.backends.capacity import DOMAIN_LABEL
 
 ROOT = Path(__file__).parents[2]
 INFRA = ROOT / "infra"

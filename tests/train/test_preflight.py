@@ -5,7 +5,7 @@ import pytest
 
 from marin import ExecutorStep, MarinError, Resources
 from marin.evaluate import export
-from marin.executor.choices import choose
+from marin.executor.planning.choices import choose
 from marin.model import Kernels, recipe_shape
 from marin.train import Checkpoints, Operation, fork, midtrain, pretrain
 from marin.train.lowering import lower

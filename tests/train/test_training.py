@@ -156,7 +156,7 @@ def test_a_whole_run_in_one_step_equals_its_two_phases(tiny):
 def test_evaluation_matches_a_direct_computation(tiny, unbroken):
     import jax
 
-    from marin.data.token_cache import read_token_documents
+    from marin.data.stored.token_cache import read_token_documents
     from marin.model import Kernels
     from marin.model.sharding import build_mesh
     from marin.train.checkpoints import load_model

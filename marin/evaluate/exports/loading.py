@@ -14,22 +14,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from marin import Input
+from marin.basics.stored import without_format
 from marin.data import read_tokenizer
-from marin.data.tokenizer import TOKENIZER
+from marin.data.tokens.tokenizer import TOKENIZER
 from marin.errors import MarinError
 from marin.evaluate.exports.run_records import RunRecord
-from marin.executor.encoding import encode_config
-from marin.executor.storage import absolute, storage_for, to_path
+from marin.executor.config.encoding import encode_config
+from marin.executor.store.storage import absolute, storage_for, to_path
 from marin.model import LevanterModel, ModelConfig
 from marin.model.levanter.declared import AnyModel
-from marin.stored import without_format
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from upath import UPath
 
     from marin.evaluate.generation import TextModel
-    from marin.executor.records import Part
+    from marin.executor.store.records import Part
 
 CONFIG_FILE = "config.json"
 OWN_LAYOUT = "marin"  # the `model_type` of an export that is not in Hugging Face's layout

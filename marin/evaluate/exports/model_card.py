@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from marin.basics.formatting import markdown_escaped, printable, quantity
 from marin.data import read_mixture
-from marin.data.reading import SnapshotConfig
+from marin.data.reading.step import SnapshotConfig
 from marin.data.spec import PHASE_TITLES
 from marin.evaluate.exports.loading import own_parts
-from marin.executor.differences import config_differences
-from marin.executor.encoding import child_path
-from marin.executor.formatting import markdown_escaped, printable, quantity
+from marin.executor.config.differences import config_differences
+from marin.executor.config.encoding import child_path
 from marin.model import LevanterModel
 
 if TYPE_CHECKING:

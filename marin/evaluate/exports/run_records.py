@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin import Input
+from marin.basics.stored import read_stored
 from marin.errors import MarinError
 from marin.executor import Store
-from marin.executor.entry import Attempt
-from marin.executor.records import Part
-from marin.stored import read_stored
+from marin.executor.store.entry import Attempt
+from marin.executor.store.records import Part
 from marin.train.runs import checkpoint_name, checkpoint_steps
 
 type Reference = Mapping[str, Any]  # an item of a start record's `inputs`

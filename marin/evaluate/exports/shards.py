@@ -16,7 +16,7 @@ import tensorstore as ts
 from upath import UPath
 
 from marin.errors import MarinError
-from marin.tensorstore_setup import kvstore_of
+from marin.overrides.tensorstore import kvstore_of
 
 MODEL = "model/"  # a checkpoint's other arrays are the optimizer's
 

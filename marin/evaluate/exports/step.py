@@ -12,20 +12,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin import Context, ExecutorStep, Input, Resources
+from marin.basics.number_checks import is_number
+from marin.basics.stored import FORMAT
 from marin.data import read_tokenizer
-from marin.data.shards import write_json
 from marin.data.spec import MEGABYTE
-from marin.data.tokenizer import TOKENIZER, load_tokenizer
+from marin.data.stored.shards import write_json
+from marin.data.tokens.tokenizer import TOKENIZER, load_tokenizer
 from marin.errors import MarinError
 from marin.evaluate.exports.loading import CONFIG_FILE, OWN_LAYOUT, model_from
 from marin.evaluate.exports.run_records import RunRecord
 from marin.evaluate.scores import read_scores
-from marin.executor.catalog import find
-from marin.executor.storage import is_local
+from marin.executor.store.storage import is_local
+from marin.executor.upkeep.catalog import find
 from marin.model import LevanterModel
 from marin.model.safetensors_files import INDEX_FILE
-from marin.number_checks import is_number
-from marin.stored import FORMAT
 from marin.train import checkpoint
 from marin.train.config import tokenizer_of
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from marin.errors import MarinError
+from marin.executor.config.hashing import hash_json
 from marin.executor.fingerprint.modules import Location, Source, locate, read_source
 from marin.executor.fingerprint.syntax import Import
-from marin.executor.hashing import hash_json
 
 
 @dataclass

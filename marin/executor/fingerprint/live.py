@@ -13,8 +13,8 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from marin.errors import MarinError
-from marin.executor.declared import fields_of
-from marin.executor.encoding import equals_legacy
+from marin.executor.config.annotations import fields_of
+from marin.executor.config.encoding import equals_legacy
 from marin.executor.fingerprint.graph import CodeReader, Library, Node, Piece, absolute
 from marin.executor.fingerprint.modules import (
     Source,

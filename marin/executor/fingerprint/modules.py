@@ -13,6 +13,7 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from marin.errors import MarinError
+from marin.executor.config.hashing import hash_json
 from marin.executor.fingerprint.syntax import (
     Definition,
     Function,
@@ -22,7 +23,6 @@ from marin.executor.fingerprint.syntax import (
     syntax_hash,
     uses_of,
 )
-from marin.executor.hashing import hash_json
 
 _MARIN = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__)) + os.sep

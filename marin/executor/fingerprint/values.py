@@ -14,12 +14,12 @@ from pathlib import PurePath
 from typing import Any
 
 from marin.errors import MarinError
-from marin.executor.declared import fields_of, is_record
-from marin.executor.encoding import MAX_DEPTH, equals_legacy
+from marin.executor.config.annotations import fields_of, is_record
+from marin.executor.config.encoding import MAX_DEPTH, equals_legacy
+from marin.executor.config.hashing import canonical_json, hash_json
 from marin.executor.fingerprint.graph import Library, Piece
 from marin.executor.fingerprint.modules import is_user_file, is_user_module
 from marin.executor.fingerprint.syntax import Import
-from marin.executor.hashing import canonical_json, hash_json
 from marin.executor.step import ExecutorStep, Input
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)

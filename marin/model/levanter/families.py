@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 
 from marin.errors import MarinError
-from marin.levanter_setup import without_axis_mapping
+from marin.overrides.levanter import without_axis_mapping
 
 # isort: split
 import haliax as hax

@@ -15,7 +15,6 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from marin.errors import MarinError
-from marin.levanter_setup import trace_rotary_frequencies, without_axis_mapping
 from marin.model.balancing import Totals
 from marin.model.kernels import Kernels
 from marin.model.levanter.declared import LevanterModel, uses_flash_attention
@@ -23,6 +22,7 @@ from marin.model.levanter.families import levanter_config, modules_of, skeleton,
 from marin.model.levanter_kernels import FLASH_BLOCK
 from marin.model.loss import head_losses
 from marin.model.sharding import BATCH, DOMAIN, device_count, place, rows_over, split_axes
+from marin.overrides.levanter import trace_rotary_frequencies, without_axis_mapping
 
 # isort: split
 import haliax as hax

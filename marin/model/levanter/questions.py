@@ -16,8 +16,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from marin.basics.user_cache import cache_folder
 from marin.errors import MarinError
-from marin.user_cache import cache_folder
 
 _ANSWERS = "marin.model.levanter.answers"
 _ANSWERING_FILES = ("answers.py", "families.py", "hf_config.py")

@@ -4,7 +4,7 @@ import json
 
 import tensorstore as ts
 
-from marin.tensorstore_setup import kvstore_of
+from marin.overrides.tensorstore import kvstore_of
 
 
 def write_checkpoint(folder, arrays, chunk_of):

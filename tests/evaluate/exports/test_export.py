@@ -21,8 +21,8 @@ from marin.evaluate.estimates import CHOICE, DOCUMENT, set_score, task_score
 from marin.evaluate.exports.loading import model_from
 from marin.evaluate.exports.model_card import score_blocks
 from marin.evaluate.exports.shards import model_arrays, own_tensors, write_shard
-from marin.executor.catalog import find
-from marin.executor.encoding import encode_config
+from marin.executor.config.encoding import encode_config
+from marin.executor.upkeep.catalog import find
 from marin.model import AdamW, Part, Weight, recipe_shape
 from marin.train import checkpoint, fork, midtrain, open_model, pretrain, read_run
 from tests.model.open_folders import write_model

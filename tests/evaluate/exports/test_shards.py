@@ -13,7 +13,7 @@ from marin import ExecutorStep, Input, run_steps, source
 from marin.evaluate.exports import shards as export_shards
 from marin.evaluate.exports.shards import into_shards, model_arrays, own_tensors, write_shard
 from marin.evaluate.exports.step import write_weights
-from marin.executor.storage import to_path
+from marin.executor.store.storage import to_path
 from tests.evaluate.exports.arrays import halves, write_checkpoint
 
 SHAPES = {

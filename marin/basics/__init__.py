@@ -1,0 +1,1 @@
+"""Small helpers that every stage uses. They know nothing of steps or models."""

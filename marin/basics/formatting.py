@@ -1,0 +1,88 @@
+"""Figures, durations and tables as a person reads them."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from marin.basics.number_checks import is_number
+
+_SUFFIXES = (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3))
+# An underscore inside a word is not emphasis.
+_MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def quantity(value: Any) -> str:
+    """535.5B, 2.81e24, 704, 0.003. Anything but a number is shown as it is."""
+    if not is_number(value) or not math.isfinite(value):
+        return str(value)
+    if abs(value) >= 1e15:
+        return _power_of_ten(value)
+    if abs(value) < 1e4:
+        return f"{value:,.0f}" if abs(value) >= 1e3 else f"{value:.4g}"
+    suffix, size = next((suffix, size) for suffix, size in _SUFFIXES if abs(value) >= size)
+    return f"{value / size:.4g}{suffix}"
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{quantity(count)} {noun}{'s' * (count != 1)}"
+
+
+def column(values: Sequence[Any]) -> list[str]:
+    """Counts to the digit while they are short enough to read, and large measures as powers of ten."""
+    if all(type(value) is int and abs(value) < 1e12 for value in values):
+        return [f"{value:,}" for value in values]
+    return [
+        _measure(value) if isinstance(value, float) and math.isfinite(value) else quantity(value) for value in values
+    ]
+
+
+def _measure(value: float) -> str:
+    if abs(value) >= 1e7:
+        return _power_of_ten(value)
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _power_of_ten(value: float) -> str:
+    mantissa, exponent = f"{value:.2e}".split("e")
+    return f"{mantissa}e{int(exponent)}"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} PB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02d}h"
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s"
+
+
+def printable(text: str) -> str:
+    """Steps' messages and figures may hold control characters, which must not reach a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def markdown_escaped(text: str) -> str:
+    """As text, whatever Markdown or HTML it holds."""
+    return _MARKDOWN_MARKS.sub(r"\\\g<0>", text)
+
+
+def table(rows: Sequence[Sequence[str]], right_aligned: range = range(0)) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths[-1] = widths[-1] if len(widths) - 1 in right_aligned else 0
+    layout = "  ".join(
+        f"{{:{'>' if index in right_aligned else '<'}{width or ''}}}" for index, width in enumerate(widths)
+    )
+    return "\n".join(layout.format(*row).rstrip() for row in rows)

@@ -1,0 +1,1 @@
+"""Removing duplicates and evaluation text from the training documents."""

@@ -1,0 +1,130 @@
+"""Evaluation text: holding it out of the sources, and indexing it so that curation can keep it out."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from marin import Context, ExecutorStep, Input, added
+from marin.data.spec import MEGABYTE
+from marin.data.stored.shards import Json, Shard, fetch_all, list_shards, map_shards, write_stats
+from marin.data.tasks.step import read_items
+from marin.errors import MarinError
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+    from marin.data.curation.contamination import EvalIndex
+    from marin.data.stored.documents import Batch
+
+LARGEST_SHARE = 0.1
+_CANDIDATES = "candidates"
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Text that is trained on. With `passages`, its near-copies and quotations count as seen too."""
+
+    documents: Input
+    passages: bool
+
+
+@dataclass(frozen=True)
+class HoldOutConfig:
+    """A document that occurs in `trained` is not held out."""
+
+    sources: Mapping[str, Input]
+    megabytes: float
+    trained: tuple[Trained, ...] = ()
+
+
+@dataclass(frozen=True)
+class IndexConfig:
+    sets: tuple[Input, ...]
+    tasks: tuple[Input, ...] = added(())
+
+
+def choose_held_out(config: HoldOutConfig, ctx: Context) -> None:
+    import numpy as np
+
+    from marin.data.stored.documents import sample_documents, write_documents
+
+    samples = {}
+    for name, result in config.sources.items():
+        shards = list_shards(result)
+        if sum(shard.documents for shard in shards) < 2:
+            raise MarinError(
+                f"The source {name!r} has one document, so none can be held out. Split it into several, "
+                "or list evaluation sets under `eval`."
+            )
+        budget = min(config.megabytes * MEGABYTE, LARGEST_SHARE * sum(shard.bytes for shard in shards))
+        sample = sample_documents(shards, budget)
+        # The last document overshoots the budget, perhaps by most of the source.
+        samples[name] = sample.take(np.arange(max(1, len(sample) - 1)))
+
+    for name, sample in (_unseen(samples, config.trained, ctx) if config.trained else samples).items():
+        if not len(sample):
+            raise MarinError(
+                f"Nothing can be held out of {name!r}: the pretraining sources have its text too. To give that "
+                "more weight in midtraining, change the mixture; or list evaluation sets under `eval`."
+            )
+        write_stats(ctx.output / name, write_documents(ctx.output / name, sample))
+
+
+def _unseen(samples: Mapping[str, "Batch"], trained: tuple[Trained, ...], ctx: Context) -> dict[str, "Batch"]:
+    """Pretraining must not depend on these sources, so here it is the evaluation text that gives way."""
+    import numpy as np
+
+    from marin.data.curation.contamination import EvalIndex
+
+    found = search_training_text(lambda: EvalIndex.of(samples.values()), trained, ctx)
+    return {name: batch.take(np.flatnonzero(~found.covers(batch))) for name, batch in samples.items()}
+
+
+def search_training_text(wanted: Callable[[], "EvalIndex"], trained: tuple[Trained, ...], ctx: Context) -> "EvalIndex":
+    """The part of an index that occurs in `trained`, which is searched shard by shard."""
+    from marin.data.curation.contamination import EvalIndex
+
+    if _CANDIDATES not in ctx.parts:
+        with ctx.part(_CANDIDATES) as folder:
+            wanted().write(folder)
+    candidates = ctx.parts[_CANDIDATES]
+    tasks = [(shard, candidates, source.passages) for source in trained for shard in list_shards(source.documents)]
+    searched = [part for part, _ in map_shards(ctx, _search_shard, tasks, "search")]
+    parts = ctx.parts
+    return EvalIndex.union(fetch_all(EvalIndex.read, [parts[part] for part in searched]))
+
+
+def _search_shard(task: tuple[Shard, "UPath", bool], folder: "UPath") -> Json:
+    from marin.data.curation.contamination import EvalIndex
+    from marin.data.stored.documents import read_batches
+
+    shard, candidates, passages = task
+    found = EvalIndex.read(candidates).found_in(read_batches(shard))
+    (found if passages else EvalIndex(found.hashes, found.ngrams[:0])).write(folder)
+    return {}
+
+
+def build_index(config: IndexConfig, ctx: Context) -> None:
+    index_of(config.sets, config.tasks).write(ctx.output)
+
+
+def index_of(texts: Collection[Input], tasks: Collection[Input]) -> "EvalIndex":
+    from marin.data.curation.contamination import EvalIndex
+    from marin.data.stored.documents import read_batches
+
+    shards = [shard for result in (*texts, *tasks) for shard in list_shards(result)]
+    documents = EvalIndex.of(batch for shard in shards for batch in read_batches(shard))
+    return EvalIndex.union([documents, *(EvalIndex.of_items(read_items(task)) for task in tasks)])
+
+
+def hold_out(
+    name: str, sources: Mapping[str, Input], *, megabytes: float, trained: tuple[Trained, ...] = ()
+) -> dict[str, Input]:
+    """An evaluation set for each source: its documents of lowest hash, up to `megabytes` and a tenth of it."""
+    step = ExecutorStep(name, choose_held_out, HoldOutConfig(dict(sources), megabytes, trained), version="1")
+    return {source: step.output / source for source in sources}
+
+
+def index_evaluation(name: str, sets: Mapping[str, Input], tasks: Mapping[str, Input]) -> ExecutorStep:
+    config = IndexConfig(*(tuple(group[key] for key in sorted(group)) for group in (sets, tasks)))
+    return ExecutorStep(name, build_index, config, version="1")

@@ -1,0 +1,109 @@
+"""Finding duplicates in tasks: sign each shard, then match each range of signature keys.
+
+A document has one key for its exact text, and one for each band of its MinHash signature. Documents that share a key
+are candidates. Each row also carries two bits of every MinHash value, so a candidate is confirmed without its text.
+"""
+
+import numpy as np
+import xxhash
+from rensa import RMinHash
+from upath import UPath
+
+from marin.data.curation.duplicates import ROW_BITS
+from marin.data.curation.shuffle import ROWS_IN_MEMORY, TABLE, Span
+from marin.data.curation.sorted_tables import Table, read_span, write_sorted
+from marin.data.curation.words import scramble, split_words
+from marin.data.stored.columns import offsets_of
+from marin.data.stored.documents import Batch, read_batches
+from marin.data.stored.shards import Json, Shard
+
+SHINGLE_WORDS = 3
+PERMUTATIONS = 128
+BANDS, BAND_ROWS = 25, 5  # documents with a Jaccard similarity of 0.7 share a band 99 times in 100
+_SKETCH = ("sketch0", "sketch1", "sketch2", "sketch3")
+_EXACT = np.uint64(1)  # the lowest bit of a key says whether it stands for the exact text
+KEY_COLUMNS = ("key", "id", *_SKETCH)
+LOSER_COLUMNS = ("key", "near", "winner")  # here the key is the id of the document that goes
+
+
+def sign_shard(task: tuple[int, Shard], folder: UPath) -> Json:
+    number, shard = task
+    files: list[tuple[str, int]] = []
+    pending: list[Table] = []
+    done = 0
+    for batch in read_batches(shard):
+        pending.append(_rows(batch, (number << ROW_BITS) + done))
+        done += len(batch)
+        if sum(len(table["key"]) for table in pending) >= ROWS_IN_MEMORY or done == shard.documents:
+            name = f"keys-{len(files):04d}.parquet"
+            table = {column: np.concatenate([some.pop(column) for some in pending]) for column in KEY_COLUMNS}
+            files.append((name, write_sorted(folder / name, table)))
+            pending = []
+    return {"files": files}
+
+
+def _rows(batch: Batch, first_id: int) -> Table:
+    words = split_words(batch.texts)
+    shingles, _ = words.ngrams(SHINGLE_WORDS)
+    counts = np.maximum(words.counts - SHINGLE_WORDS + 1, 0)
+    signed = np.flatnonzero(counts)
+    offsets = offsets_of(counts[signed]).astype(np.uint64)
+    matrix = RMinHash.digest_matrix_from_flat_token_hashes(scramble(shingles), offsets, PERMUTATIONS, 0)
+    signatures = scramble(np.array(matrix.to_rows(), np.uint64).reshape(-1, PERMUTATIONS))
+
+    bands = np.tile(np.arange(BANDS, dtype=np.uint64), (len(signed), 1))
+    for row in range(BAND_ROWS):
+        bands = scramble(bands + signatures[:, row : BANDS * BAND_ROWS : BAND_ROWS])
+    two_bits = (signatures & np.uint64(3)).reshape(-1, len(_SKETCH), 32) << np.arange(0, 64, 2, dtype=np.uint64)
+    sketches = np.repeat(two_bits.sum(axis=2), BANDS, axis=0)
+    # An exact key is confirmed by 256 more bits of hash: among billions of documents, 63 bits alone would collide.
+    checks = [[xxhash.xxh3_64_intdigest(text, seed + 1) for seed in range(len(_SKETCH))] for text in batch.texts]
+
+    ids = np.uint64(first_id) + np.arange(len(batch), dtype=np.uint64)
+    return {
+        "key": np.concatenate([batch.hashes | _EXACT, bands.ravel() & ~_EXACT]),
+        "id": np.concatenate([ids, np.repeat(ids[signed], BANDS)]),
+        **dict(zip(_SKETCH, np.concatenate([np.array(checks, np.uint64), sketches]).T, strict=True)),
+    }
+
+
+def match_span(task: tuple[Span, float], folder: UPath) -> Json:
+    """Write the documents that resemble an earlier one, each with that one's id."""
+    span, threshold = task
+    table = read_span(span, KEY_COLUMNS)
+    order = np.argsort(table["key"], kind="stable")  # ids rise within a key, since the files are in order
+    keys = table["key"][order]
+    later = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+    exact = keys[later] & _EXACT
+
+    found = []
+    # Against the first with the same key and the one just before: all pairs would be quadratic in a popular key.
+    for earlier in (np.searchsorted(keys, keys[later]), later - 1):
+        losers, winners = order[later], order[earlier]
+        confirmed = _similarity(table, losers, winners) >= np.where(exact, 1.0, threshold)
+        found.append(np.stack([table["id"][losers], np.uint64(1) - exact, table["id"][winners]])[:, confirmed])
+    verdicts = dict(zip(LOSER_COLUMNS, np.concatenate(found, axis=1), strict=True))
+    return {"rows": write_sorted(folder / TABLE, _best_verdicts(verdicts))}
+
+
+def _similarity(table: Table, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The Jaccard similarity by the sketches. Values that differ still agree in two bits one time in four."""
+    differing = np.zeros(len(first))
+    for name in _SKETCH:
+        bits = table[name][first] ^ table[name][second]
+        differing += np.bitwise_count((bits | (bits >> np.uint64(1))) & np.uint64(0x5555555555555555))
+    return 1 - differing / PERMUTATIONS / 0.75
+
+
+def _best_verdicts(table: Table) -> Table:
+    """One row for each document: an exact match before a near one, and then the earliest."""
+    order = np.lexsort((table["winner"], table["near"], table["key"]))
+    _, firsts = np.unique(table["key"][order], return_index=True)
+    return {name: column[order[firsts]] for name, column in table.items()}
+
+
+def read_losers(shard: Span) -> dict[int, tuple[bool, int]]:
+    """For each duplicate in a shard, by row: whether it is only near, and the number of its original's shard."""
+    table = _best_verdicts(read_span(shard, LOSER_COLUMNS))
+    rows = zip(*(table[column].tolist() for column in LOSER_COLUMNS), strict=True)
+    return {key - shard.first: (bool(near), winner >> ROW_BITS) for key, near, winner in rows}

@@ -1,0 +1,166 @@
+"""The step that turns a phase's weights into a plan, and says what each source will give."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from marin import Context, ExecutorStep, Input
+from marin.basics.rounding import six_digits
+from marin.data.corpus import Corpus
+from marin.data.selection import EVERYTHING, parse_selector
+from marin.data.spec import check_mixture, require_range, sources_of
+from marin.data.stored.shards import Json, read_json, read_stats, write_json
+from marin.data.tokens.tokenizer import read_tokenizer
+from marin.errors import MarinError
+
+PLAN, _ACCOUNT, _DRAWN = "plan.json", "mixture.json", "drawn.json"
+HARMLESS_EPOCHS = 4  # Muennighoff et al. 2023, "Scaling Data-Constrained Language Models"
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What a training config holds. The plan has weights but no token budget, which alone does not change the data."""
+
+    plan: Input
+    sources: Mapping[str, Input]
+
+    @property
+    def step(self) -> ExecutorStep:
+        if self.plan.step is None:
+            raise MarinError("A mixture knows its step only while the experiment is being declared.")
+        return self.plan.step
+
+
+@dataclass(frozen=True)
+class MixConfig:
+    """`portion` is how much of the run is over when this phase is, and so how much of the cap it may use up."""
+
+    phase: str
+    sources: Mapping[str, Input]
+    tokenizer: Input
+    weights: Mapping[str, float]
+    tokens: int
+    context: int
+    max_epochs: float | None
+    portion: float
+    previous: Input | None
+
+    def __post_init__(self) -> None:
+        require_range("context", self.context, 1)
+        require_range("tokens", self.tokens, self.context, 2**62)
+
+
+def read_mixture(result: Input) -> Json:
+    """A mix step's account: `phase`, `tokens`, `max_epochs`, `warnings`, and rows of tokens, shares and epochs.
+
+    The rows are by `sources`, `topics`, `quality`, and by `weights`, which also have `requested` and `realised`.
+    """
+    return read_json(result.path / _ACCOUNT)
+
+
+def plan_mixture(config: MixConfig, ctx: Context) -> None:
+    from marin.data.mixing.apportion import Stock, account, draw, weigh_pools
+
+    available = {
+        (name, cell): tokens
+        for name, result in config.sources.items()
+        for cell, tokens in enumerate(read_stats(result)["cell_tokens"])
+        if tokens
+    }
+    earlier: Json = read_json(config.previous.path / _DRAWN) if config.previous else {"sequences": 0, "pools": []}
+    stock = Stock(available, {(name, cell): tokens for name, cell, tokens in earlier["pools"]})
+    epochs = config.max_epochs * config.portion if config.max_epochs else math.inf
+    groups = weigh_pools(config.weights, stock, config.tokens, epochs)
+
+    sequences = config.tokens // config.context
+    drawn = draw(groups, earlier["sequences"], sequences, config.context)
+    figures = account(config.weights, stock, drawn, {key: sum(group.values()) for key, group in groups.items()})
+    for row in figures["weights"]:
+        if not row["tokens"]:
+            remedy = "Raise `max_epochs`" if row["capped"] else "Raise it"
+            raise MarinError(f"The weight of {row['name']!r} would get no sequence. {remedy}, or remove the weight.")
+
+    info = read_tokenizer(config.tokenizer)
+    pools = [[[*pool, weight] for pool, weight in group.items()] for group in groups.values()]
+    write_json(ctx.output / PLAN, {"bos_id": info.bos_id, "eos_id": info.eos_id, "groups": pools})
+    warnings = _warnings(config, figures)
+    for warning in warnings:
+        ctx.warn(warning)
+    summary = {"phase": config.phase, "max_epochs": config.max_epochs, "warnings": warnings}
+    write_json(ctx.output / _ACCOUNT, summary | figures)
+    totals = [[*pool, stock.used.get(pool, 0) + drawn.get(pool, 0)] for pool in sorted({*stock.used, *drawn})]
+    write_json(ctx.output / _DRAWN, {"sequences": earlier["sequences"] + sequences, "pools": totals})
+
+
+def _warnings(config: MixConfig, figures: Json) -> list[str]:
+    """What the user did not ask for: data repeated with no cap stated, and weights that the cap has lowered."""
+    capped = [
+        f"{row['name']!r} gets {row['realised']:.3g} of {config.phase}ing and not {row['requested']:.3g}, to stay "
+        f"within `max_epochs` ({config.max_epochs:g})."
+        for row in figures["weights"]
+        if row["capped"]
+    ]
+    row = max(figures["weights"], key=lambda row: row["total_epochs"])
+    if config.max_epochs or row["total_epochs"] <= HARMLESS_EPOCHS:
+        return capped
+    data = "The corpus" if row["name"] == EVERYTHING else repr(row["name"])
+    return [
+        f"{data} has {row['available']:,} tokens, and is repeated {row['total_epochs']:,.1f} times by the end of "
+        f"{config.phase}ing. Beyond about {HARMLESS_EPOCHS}, a model starts to memorize, and losses and forecast "
+        "suffer. Add data, train on fewer tokens, or state the most that you accept as `max_epochs`."
+    ]
+
+
+def mix(
+    name: str,
+    corpus: Corpus,
+    phase: str = "pretrain",
+    *,
+    tokens: int,
+    context: int,
+    run_tokens: int | None = None,
+    previous: Mixture | None = None,
+    weights: Mapping[str, float] | None = None,
+    shortest: int | None = None,
+) -> Mixture:
+    """Plan `tokens` of a run of `run_tokens`, after those of `previous`, with the spec's weights or with `weights`.
+
+    `shortest` is this phase's length in the smallest run that will use the mixture, such as a rung.
+    """
+    spec = corpus.spec
+    weights = weights or spec.mixture.get(phase) or {EVERYTHING: 1.0}
+    check_mixture(spec, phase, weights, corpus.topic_count)
+    weights = {key: float(weight) for key, weight in weights.items() if weight}
+    _check_smallest_weight(weights, phase, min(tokens, shortest or tokens) // context)
+
+    named = {parse_selector(key).source for key in weights}
+    sources = {source: corpus.cells[source] for source in sources_of(spec, phase) if named & {source, None}}
+    portion = six_digits(min(1.0, (tokens + _tokens_up_to(previous)) / run_tokens)) if run_tokens else 1.0
+    earlier = previous.step.output if previous else None
+    config = MixConfig(phase, sources, corpus.tokenizer, weights, tokens, context, spec.max_epochs, portion, earlier)
+
+    facts: Json = {"tokens_needed": tokens}
+    stated = [getattr(spec.sources[source], "tokens", None) for source in sources]
+    if all(stated):
+        held = sum(filter(None, stated))
+        facts |= {"tokens_held": int(held), "epochs": six_digits(tokens / held)}
+    return Mixture(ExecutorStep(name, plan_mixture, config, version="1", facts=facts).output / PLAN, sources)
+
+
+def _tokens_up_to(mixture: Mixture | None) -> int:
+    tokens, step = 0, mixture.step if mixture else None
+    while step:
+        tokens += step.config.tokens
+        step = step.config.previous.step if step.config.previous else None
+    return tokens
+
+
+def _check_smallest_weight(weights: Mapping[str, float], phase: str, sequences: int) -> None:
+    """Two sequences, since the interleaving may be one behind at either end of a phase."""
+    key = min(weights, key=weights.__getitem__)
+    share = weights[key] / sum(weights.values())
+    if len(weights) > 1 and share * sequences < 2:
+        raise MarinError(
+            f"{key!r} has {share:.3g} of the {phase} mixture, which is {share * sequences:.2g} of a run's "
+            f"{sequences:,} sequences. Raise it to {2 / max(sequences, 2):.3g} or more, or remove it."
+        )

@@ -1,0 +1,217 @@
+"""From a source's files to shards of documents: dividing the work, and judging each record."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from upath import UPath
+
+from marin import Context
+from marin.data.reading.formats import READERS, BadRecord, Request, missing_field
+from marin.data.reading.pieces import Piece, cut, needs_unpacking
+from marin.data.reading.streams import copy_as_utf8, format_of, framed, open_bytes
+from marin.data.spec import MEGABYTE
+from marin.data.stored.documents import Document, write_documents
+from marin.data.stored.shards import Json, fetch_all, map_shards, write_stats
+from marin.errors import MarinError
+
+if TYPE_CHECKING:
+    from marin.data.reading.step import ReadConfig
+
+# This many files of one size keep a machine busy, so only a larger share of a source is worth extra work to cut.
+MANY_FILES = 16
+SKIPPED_SAMPLES = 10
+_UNPACKED = "unpacked"
+_DOWNLOADS_AT_ONCE = {
+    "hf": 64,
+    "http": 64,
+    "https": 64,
+}  # a server, unlike a bucket, cannot serve a cluster's every core
+_LITTER = (".", "__MACOSX", "_SUCCESS", "_metadata", "_common_metadata")
+
+
+class _WrongCutError(Exception):
+    """A guessed range holds a bad record. Only reading the file whole can tell whether it is the file's fault."""
+
+
+@dataclass
+class _Tally:
+    empty: int = 0
+    skipped: int = 0
+    samples: list[Json] = field(default_factory=list)
+
+
+def ingest(config: "ReadConfig", ctx: Context) -> None:
+    files = without_litter(config.files.files)
+    sizes = fetch_all(lambda file: file.stat().st_size, files)
+    pieces = [Piece(f, f, config.format or format_of(str(f)), size) for f, size in zip(files, sizes, strict=True)]
+
+    shards, total, results = [], _Tally(), dict(_read_all(config, pieces, ctx))
+    for part, summary in results.items():
+        shards += [{"part": part, **shard} for shard in summary["shards"]]
+        total.empty += summary["empty"]
+        total.skipped += summary["skipped"]
+        total.samples = (total.samples + summary["samples"])[:SKIPPED_SAMPLES]
+    if total.skipped > config.max_bad_records:
+        first = total.samples[0]
+        raise MarinError(
+            f"{total.skipped} records are bad, and `max_bad_records` allows {config.max_bad_records}. "
+            f"The first is in {first['file']}, {first['place']}: {first['problem']}."
+        )
+    if not shards:
+        raise MarinError(
+            f"{files[0]}{' and the other files' if files[1:] else ''}: the source is empty, with no document in it "
+            f"({total.empty} without text, {total.skipped} skipped). Check its `url` and `text_field`."
+        )
+    write_stats(ctx.output, shards, empty=total.empty, skipped=total.skipped, skipped_samples=total.samples)
+    for part in [name for name in ctx.parts if name not in results]:
+        ctx.prune(part)
+
+
+def without_litter(files: list[UPath]) -> list[UPath]:
+    """Leaves out what git, Jupyter, Spark, the hub's client and file managers put in a folder."""
+    levels = zip(*(file.parent.parts for file in files), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [file for file in files if not any(name.startswith(_LITTER) for name in file.parts[shared:])] or files
+
+
+def _read_all(config: "ReadConfig", files: list[Piece], ctx: Context) -> list[tuple[str, Json]]:
+    """Each task's part and summary, in the order of the files."""
+    shard_bytes, total = int(config.shard_megabytes * MEGABYTE), sum(file.size for file in files)
+    at_once = _DOWNLOADS_AT_ONCE.get(files[0].file.protocol)
+    large = {file for file in files if file.size * MANY_FILES > total}
+    packed = [file for file in files if file in large and needs_unpacking(file, shard_bytes)]
+    unpacked = {
+        file: dataclasses.replace(file, file=ctx.parts[part] / _UNPACKED, size=summary["bytes"])
+        for file, (part, summary) in zip(packed, map_shards(ctx, _unpack, packed, _UNPACKED, at_once), strict=True)
+    }
+
+    def divide(file: Piece) -> list[Piece]:
+        return cut(unpacked.get(file, file), shard_bytes, _request(config), guess=file in large)
+
+    tasks = _gather([piece for pieces in fetch_all(divide, files) for piece in pieces], shard_bytes)
+    done = list(
+        zip(tasks, map_shards(ctx, _read_pieces, [(config, task) for task in tasks], at_once=at_once), strict=True)
+    )
+
+    failed = {task[0].original for task, (_, summary) in done if not summary}
+    again = [unpacked.get(file, file) for file in files if file.original in failed]
+    reread = map_shards(ctx, _read_pieces, [(config, [file]) for file in again], "whole", at_once)
+    whole = dict(zip((file.original for file in again), reread, strict=True))
+    return [
+        whole.get(task[0].original, result)
+        for task, result in done
+        if task[0].original not in whole or task[0].start == 0
+    ]
+
+
+def _unpack(piece: Piece, folder: UPath) -> Json:
+    with open_bytes(piece.file, str(piece.original)) as packed, (folder / _UNPACKED).open("wb") as plain:
+        copy_as_utf8(packed, plain)
+        return {"bytes": plain.tell()}
+
+
+def _gather(pieces: list[Piece], shard_bytes: int) -> list[list[Piece]]:
+    """Small files share a task. Only the files decide, so the shards do not depend on the workers."""
+    tasks: list[list[Piece]] = []
+    room = -1
+    for piece in pieces:
+        size = piece.size if piece.end is None else shard_bytes + 1
+        if size > room:
+            tasks.append([])
+            room = shard_bytes
+        tasks[-1].append(piece)
+        room -= size
+    return tasks
+
+
+def _read_pieces(task: tuple["ReadConfig", list[Piece]], folder: UPath) -> Json:
+    """Gives nothing for a guessed range that cannot be read."""
+    config, pieces = task
+    tally = _Tally()
+    documents = (document for piece in pieces for document in _documents(piece, config, tally))
+    try:
+        shards = write_documents(folder, documents, config.shard_megabytes * MEGABYTE)
+    except _WrongCutError:
+        return {}
+    return {"shards": shards, **dataclasses.asdict(tally)}
+
+
+def _request(config: "ReadConfig") -> Request:
+    fields = (config.text_field, config.score_field) if config.score_field else (config.text_field,)
+    return Request(fields, int(config.max_document_megabytes * MEGABYTE))
+
+
+def _documents(piece: Piece, config: "ReadConfig", tally: _Tally) -> Iterator[Document]:
+    request = _request(config)
+    with open_bytes(piece.file, str(piece.original)) as stream:
+        if piece.frame:
+            records = READERS[piece.format](framed(stream, piece.start, piece.end or 0, *piece.frame), request)
+        else:
+            records = READERS[piece.format](stream, dataclasses.replace(request, start=piece.start, end=piece.end))
+        for line, record in records:
+            document = record if isinstance(record, BadRecord) else _document(record, request)
+            if isinstance(document, BadRecord):
+                if piece.frame:
+                    raise _WrongCutError
+                _skip_or_fail(document, piece, line, config.max_bad_records, tally)
+            elif not document[0] or document[0].isspace():
+                tally.empty += 1
+            else:
+                yield document
+
+
+def _skip_or_fail(bad: BadRecord, piece: Piece, line: int, allowed: int, tally: _Tally) -> None:
+    tally.skipped += 1
+    if bad.fatal or tally.skipped > allowed:
+        remedy = "" if bad.fatal else f" Fix it, or let the source skip more with `max_bad_records` (now {allowed})."
+        raise MarinError(f"{piece.original}, {piece.place(line)}: {bad.problem}.{remedy}")
+    # Finding a line's number means reading up to it, so only the pieces near a file's start pay for samples.
+    if len(tally.samples) < SKIPPED_SAMPLES:
+        near = piece.start < 256 * MEGABYTE or piece.format == "parquet"
+        place = piece.place(line) if near else f"line {line} after byte {piece.start}"
+        tally.samples.append({"file": piece.original.name, "place": place, "problem": bad.problem})
+
+
+def _document(record: Any, request: Request) -> Document | BadRecord:
+    if not isinstance(record, dict):
+        return BadRecord(f'it is not an object such as {{"{request.fields[0]}": "..."}}')
+    text, *scores = values = [_lookup(record, name) for name in request.fields]
+    for value in values:
+        if isinstance(value, BadRecord):
+            return value
+    if not isinstance(text, str | bytes):
+        return BadRecord(f"its {request.fields[0]!r} is {'null' if text is None else repr(text)[:40]}, not text")
+    try:
+        encoded = _utf8(text)
+        score = float(scores[0]) if scores else math.nan
+    except UnicodeDecodeError:
+        return BadRecord(f"its {request.fields[0]!r} holds bytes that are not UTF-8")
+    except (TypeError, ValueError, OverflowError):
+        score = math.nan
+    if scores and not math.isfinite(score):
+        return BadRecord(f"its {request.fields[1]!r} is {repr(scores[0])[:40]}, not a number such as 0.75")
+    return request.too_large() if len(encoded) > request.max_bytes else (encoded, score)
+
+
+def _lookup(record: dict[str, Any], name: str) -> Any:
+    """A field by its name, or a nested one as `outer.inner`."""
+    if name in record:
+        return record[name]
+    outer, _, inner = name.partition(".")
+    if inner and isinstance(record.get(outer), dict):
+        return _lookup(record[outer], inner)
+    return BadRecord(missing_field(name, list(record)))
+
+
+def _utf8(text: str | bytes) -> bytes:
+    if isinstance(text, bytes):
+        return text.decode().encode()
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        # JSON can spell half of a surrogate pair, and scraped text does. UTF-8 cannot, so it becomes U+FFFD.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()

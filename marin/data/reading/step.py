@@ -1,0 +1,61 @@
+"""The first step of every source: its documents, as shards in the store."""
+
+from dataclasses import dataclass
+
+from marin import Context, ExecutorStep, Input, source
+from marin.data.spec import MEGABYTE, InstalledText, Source
+from marin.data.stored.shards import write_stats
+
+
+@dataclass(frozen=True)
+class ReadConfig:
+    """See `Source`, which checks these settings."""
+
+    files: Input
+    text_field: str
+    score_field: str | None
+    format: str | None
+    max_bad_records: int
+    max_document_megabytes: float
+    shard_megabytes: float
+
+
+@dataclass(frozen=True)
+class SnapshotConfig:
+    """It names no input, so a store takes its snapshot once, whatever is installed later."""
+
+    domain: str
+    megabytes: float
+    shard_megabytes: float
+
+
+def read_files(config: ReadConfig, ctx: Context) -> None:
+    from marin.data.reading.ingest import ingest
+
+    ingest(config, ctx)
+
+
+def snapshot_installed_text(config: SnapshotConfig, ctx: Context) -> None:
+    from marin.data.reading.installed_text import installed_documents
+    from marin.data.stored.documents import write_documents
+
+    documents = ((text, float("nan")) for text in installed_documents(config.domain, config.megabytes * MEGABYTE))
+    write_stats(ctx.output, write_documents(ctx.output, documents, config.shard_megabytes * MEGABYTE))
+
+
+def read(name: str, origin: Source | InstalledText, *, shard_megabytes: float = 32.0) -> ExecutorStep:
+    """A step that stores the documents of `origin`. `read_stats` gives their number and their bytes."""
+    if isinstance(origin, InstalledText):
+        snapshot = SnapshotConfig(origin.domain, origin.megabytes, shard_megabytes)
+        return ExecutorStep(name, snapshot_installed_text, snapshot, version="1")
+    config = ReadConfig(
+        files=source(origin.url, pin=origin.pin),
+        text_field=origin.text_field,
+        score_field=origin.score_field,
+        format=origin.format,
+        max_bad_records=origin.max_bad_records,
+        max_document_megabytes=origin.max_document_megabytes,
+        shard_megabytes=shard_megabytes,
+    )
+    facts = {"stated_tokens": origin.tokens} if origin.tokens else {}
+    return ExecutorStep(name, read_files, config, version="1", facts=facts)

@@ -1,0 +1,1 @@
+"""The file formats that the data steps share."""

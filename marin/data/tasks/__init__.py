@@ -1,0 +1,1 @@
+"""Evaluation sets and tasks: reading their items, and wording them as prompts."""

@@ -1,0 +1,35 @@
+"""Evaluation sets as text, which each model then reads through its own tokenizer."""
+
+from dataclasses import dataclass
+
+from marin import Input
+from marin.data.reading.step import read
+from marin.data.spec import Source, Task
+from marin.data.tasks.step import prompts, read_task
+from marin.data.tokens.step import TokenizeSetsConfig
+from marin.errors import MarinError
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """`data` holds documents, or a task's prompts. `overlap` says which of them the training text has."""
+
+    data: Input
+    is_task: bool = False
+    overlap: Input | None = None
+
+
+def eval_set(folder: str, given: EvalSet | Source | Task | Input) -> EvalSet:
+    """`folder` names the steps that read files. An `Input` is one of `corpus.eval`, or the result of `read`."""
+    if isinstance(given, EvalSet):
+        return given
+    if isinstance(given, Task):
+        return EvalSet(prompts(folder, given, read_task(f"{folder}/read", given).output).output, is_task=True)
+    if isinstance(given, Source):
+        return EvalSet(read(f"{folder}/read", given).output)
+    if not isinstance(given, Input) or given.step is None:
+        raise MarinError(
+            f"{given!r} is no evaluation set. Pass corpus.all_eval, or a set's files as Source(url) or Task(url)."
+        )
+    config = given.step.config
+    return EvalSet(config.sets[given.subpath] if isinstance(config, TokenizeSetsConfig) else given)

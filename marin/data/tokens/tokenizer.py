@@ -1,0 +1,223 @@
+"""The corpus's tokenizer: trained on the sources, or copied from a hub or a folder."""
+
+import glob
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from marin import Context, ExecutorStep, Input, added, source
+from marin.data.stored.shards import list_shards, read_json, write_json
+from marin.errors import MarinError
+from marin.executor.store.storage import absolute, to_path
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TOKENIZER = "tokenizer.json"
+_INFO = "info.json"
+_SETTINGS = ("config.json", "special_tokens_map.json", "tokenizer_config.json")  # the last one wins
+TOKENIZER_FILES = (TOKENIZER, *_SETTINGS)
+_USUAL_TOKENS = {
+    "bos": ("<|begin_of_text|>", "<|bos|>", "<bos>", "<s>", "[CLS]", "[BOS]"),
+    "eos": ("<|end_of_text|>", "<|endoftext|>", "<|eos|>", "<eos>", "</s>", "[SEP]", "[EOS]"),
+}
+SAMPLE_BYTES_PER_TOKEN = 3000
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    vocab_size: int
+    bos_id: int
+    eos_id: int
+
+
+@dataclass(frozen=True)
+class TrainTokenizerConfig:
+    sources: tuple[Input, ...]
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class CopyTokenizerConfig:
+    """Either a hub's `name` (or `name@revision`), or the JSON `files` of a folder."""
+
+    name: str | None
+    files: Input | None
+    vocab_size: int
+    bos_token: str | None
+    eos_token: str | None
+    padded: bool = added(False)  # `vocab_size` is a model's, which may have rows to spare
+
+
+def read_tokenizer(result: Input) -> TokenizerInfo:
+    """The vocabulary's size and its document markers. The tokenizer itself is the result's tokenizer.json."""
+    return TokenizerInfo(**read_json(result.path / _INFO))
+
+
+def load_tokenizer(result: Input) -> "Tokenizer":
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_buffer((result.path / TOKENIZER).read_bytes())
+
+
+def train_bpe(config: TrainTokenizerConfig, ctx: Context) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    from marin.data.stored.documents import sample_sources
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=config.vocab_size,
+        special_tokens=["<|bos|>", "<|eos|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    samples = sample_sources([list_shards(s) for s in config.sources], config.vocab_size * SAMPLE_BYTES_PER_TOKEN)
+    # Merging is quadratic in a word's length, so a document without spaces must not arrive whole.
+    texts = (text.decode() for sample in samples for text in sample.texts)
+    tokenizer.train_from_iterator(
+        (text[i : i + 10_000] for text in texts for i in range(0, len(text), 10_000)), trainer
+    )
+    _save(tokenizer, TokenizerInfo(config.vocab_size, bos_id=0, eos_id=1), ctx)
+
+
+def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
+    from tokenizers import Tokenizer
+
+    if config.files:
+        label, files = str(config.files.path), {file.name: file for file in config.files.files}
+        find: Callable[[str], Any] = files.get
+    else:
+        label, find = str(config.name), lambda name: hub_file(str(config.name), name, optional=name in _SETTINGS)
+    description = _description(find(TOKENIZER), label)
+    try:
+        tokenizer = Tokenizer.from_str(json.dumps(description))
+    except Exception as error:  # the library raises nothing more specific
+        raise MarinError(f"The tokenizer.json of {label} cannot be loaded: {error}") from None
+    size = _vocab_size(description)
+    if config.padded and size > config.vocab_size:
+        raise MarinError(
+            f"The tokenizer has {size} tokens, and its model only {config.vocab_size}. Use a matching pair."
+        )
+    if size != config.vocab_size and not config.padded:
+        raise MarinError(f"`vocab_size` is {config.vocab_size}, but {label} has {size} tokens. Set it to {size}.")
+
+    settings: dict[str, Any] = {}
+    for file in filter(None, map(find, _SETTINGS)):
+        try:
+            settings |= {key: value for key, value in json.loads(file.read_bytes()).items() if value is not None}
+        except (ValueError, AttributeError, RecursionError):
+            raise MarinError(f"The {file.name} of {label} is not a JSON object. Download it again.") from None
+    eos_id = _marker_id(tokenizer, "eos", config.eos_token, settings)
+    if eos_id is None:
+        raise MarinError(f"{label} does not say which token ends a document. Name it as `eos_token` in the data file.")
+    bos_id = _marker_id(tokenizer, "bos", config.bos_token, settings)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    _save(tokenizer, TokenizerInfo(config.vocab_size, eos_id if bos_id is None else bos_id, eos_id), ctx)
+
+
+def _marker_id(tokenizer: "Tokenizer", marker: str, stated: str | None, settings: dict[str, Any]) -> int | None:
+    token = stated or settings.get(f"{marker}_token")
+    if token:
+        token = token["content"] if isinstance(token, dict) else token
+        if tokenizer.token_to_id(token) is None:
+            raise MarinError(f"The tokenizer has no token {token!r}. Set `{marker}_token` to one that it has.")
+        return tokenizer.token_to_id(token)
+    added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    if settings.get(f"{marker}_token_id") in added.values():
+        return settings[f"{marker}_token_id"]
+    return next((added[token] for token in _USUAL_TOKENS[marker] if token in added), None)
+
+
+def _save(tokenizer: "Tokenizer", info: TokenizerInfo, ctx: Context) -> None:
+    (ctx.output / TOKENIZER).write_bytes(tokenizer.to_str().encode())
+    write_json(ctx.output / _INFO, asdict(info))
+
+
+def is_folder(model: str) -> bool:
+    """Whether this names a model by its place, and not by its name on the hub."""
+    return "://" in model or model.startswith(("/", ".")) or Path(model).exists()
+
+
+def folder_files(folder: str, suffix: str) -> Input:
+    """A `*` or `[` in the folder's own name is no wildcard, which would take in its neighbours' files."""
+    return source(f"{glob.escape(absolute(folder))}/*{suffix}")
+
+
+def hub_file(
+    model: str,
+    name: str,
+    *,
+    cached_first: bool = False,
+    optional: bool = False,
+    offline: str = "`vocab_size` in the data file",
+) -> Path | None:
+    """A file of the hub's `model` (or `model@revision`), or None if it has none of that name.
+
+    An `optional` one is also None if the hub does not answer. `offline` is what would let a plan do without the file.
+    """
+    import huggingface_hub as hub
+
+    repository, _, revision = model.partition("@")
+    try:
+        cached = cached_first and hub.try_to_load_from_cache(repository, name, revision=revision or None)
+        return Path(
+            cached if isinstance(cached, str) else hub.hf_hub_download(repository, name, revision=revision or None)
+        )
+    except hub.errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # offline, refused or misspelt: the hub's client has no common base for these
+        if optional and isinstance(error, hub.errors.LocalEntryNotFoundError):
+            return None
+        raise MarinError(
+            f"{model!r} is no folder, and the Hugging Face hub did not give its {name} ({str(error).splitlines()[0]}). "
+            "Check the name. If the model is gated, accept its terms and set HF_TOKEN. "
+            f"To plan offline, state {offline}."
+        ) from error
+
+
+def _description(file: Any, label: str) -> dict[str, Any]:
+    if file is None or not file.exists():
+        raise MarinError(f"{label} has no tokenizer.json. transformers' `save_pretrained` writes one.")
+    try:
+        description = json.loads(file.read_bytes())
+        _vocab_size(description)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise MarinError(f"The tokenizer.json of {label} is not a Hugging Face tokenizer ({error!r}).") from None
+    return description
+
+
+def _vocab_size(description: dict[str, Any]) -> int:
+    vocabulary = description["model"]["vocab"]
+    ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
+    return 1 + max([*ids, *(token["id"] for token in description.get("added_tokens") or ())])
+
+
+def train_tokenizer(name: str, sources: tuple[Input, ...], vocab_size: int) -> ExecutorStep:
+    """A step that trains a byte-level BPE on a sample of the sources."""
+    return ExecutorStep(name, train_bpe, TrainTokenizerConfig(sources, vocab_size), version="1")
+
+
+def existing_tokenizer(
+    name: str, location: str, vocab_size: int | None = None, bos_token: str | None = None, eos_token: str | None = None
+) -> ExecutorStep:
+    """A step that copies a tokenizer into the store. Without `vocab_size`, it is looked at now to learn that."""
+    if is_folder(location):
+        folder = location.removesuffix(TOKENIZER).rstrip("/") or "."
+        size = vocab_size or _vocab_size(_description(to_path(folder) / TOKENIZER, folder))
+        config = CopyTokenizerConfig(None, folder_files(folder, ".json"), size, bos_token, eos_token)
+    else:
+        size = vocab_size or _vocab_size(_description(hub_file(location, TOKENIZER, cached_first=True), location))
+        config = CopyTokenizerConfig(location, None, size, bos_token, eos_token)
+    return ExecutorStep(name, copy_tokenizer, config, version="1")
+
+
+def model_tokenizer(name: str, files: Input, vocab_size: int) -> ExecutorStep:
+    """A step that takes the tokenizer of an open model, whose embedding has `vocab_size` rows."""
+    config = CopyTokenizerConfig(None, files, vocab_size, None, None, padded=True)
+    return ExecutorStep(name, copy_tokenizer, config, version="1")

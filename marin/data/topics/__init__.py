@@ -1,0 +1,1 @@
+"""Sorting documents into cells by topic and quality, and counting them."""

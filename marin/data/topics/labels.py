@@ -1,0 +1,139 @@
+"""Each document's topic and quality level, and the fit on a sample that decides them."""
+
+import collections
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from upath import UPath
+
+from marin.data.curation.words import Words, split_words
+from marin.data.selection import QUALITY_LEVELS
+from marin.data.spec import Classifier, Embedder
+from marin.data.stored.arrays import read_array, write_array
+from marin.data.stored.documents import Batch
+from marin.data.topics.embeddings import BUCKETS, embed, word_counts
+from marin.errors import MarinError
+
+NAME_WORDS = 3
+_ARRAYS = ("idf", "centroids", "cutoffs")
+_NAMEABLE = re.compile(r"[^\W\d_]{3,20}")
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """A cell's number is topic * 5 + level, both counted from 0."""
+
+    idf: np.ndarray
+    centroids: np.ndarray
+    cutoffs: np.ndarray
+    embedding: str | Embedder | None
+    classifier: Classifier | None
+
+    @classmethod
+    def read(cls, folder: UPath, embedding: str | Embedder | None, classifier: Classifier | None) -> "Labeller":
+        idf, centroids, cutoffs = (read_array(folder / f"{name}.npy") for name in _ARRAYS)
+        return cls(idf, centroids, cutoffs, embedding, classifier)
+
+    def write(self, folder: UPath) -> None:
+        for name in _ARRAYS:
+            write_array(folder / f"{name}.npy", getattr(self, name))
+
+    def cells(self, batch: Batch, own_cutoffs: np.ndarray | None) -> np.ndarray:
+        """`own_cutoffs` are for a source whose documents came with scores."""
+        words = split_words(batch.texts)
+        topics = _nearest(embed(batch.texts, words, self.embedding, self.idf), self.centroids)
+        if own_cutoffs is None:
+            levels = np.searchsorted(self.cutoffs, _quality(batch, words, self.classifier))
+        else:
+            levels = np.searchsorted(own_cutoffs, batch.scores)
+        return topics * QUALITY_LEVELS + levels
+
+
+def fit_labeller(
+    batches: Sequence[Batch], topics: int, seed: int, embedding: str | Embedder | None, classifier: Classifier | None
+) -> tuple[Labeller, list[str]]:
+    """A labeller whose topics are numbered from the largest down, and their names."""
+    words = [split_words(batch.texts) for batch in batches]
+    texts = [text for batch in batches for text in batch.texts]
+    used_by = sum((np.count_nonzero(word_counts(some), axis=0) for some in words), np.zeros(BUCKETS))
+    # Rounded, like the centroids, so that the last bits of a platform's arithmetic do not reach the store.
+    idf = np.log((2 + len(texts)) / (1 + used_by)).round(3).astype(np.float32)
+    vectors = np.concatenate([embed(b.texts, w, embedding, idf) for b, w in zip(batches, words, strict=True)])
+    centroids = _cluster(vectors, topics, seed)
+    centroids = centroids[np.argsort(-np.bincount(_nearest(vectors, centroids), minlength=len(centroids)), stable=True)]
+
+    scores = np.concatenate([_quality(b, w, classifier) for b, w in zip(batches, words, strict=True)])
+    cutoffs = level_cutoffs(scores, np.concatenate([batch.sizes for batch in batches]))
+    return Labeller(idf, centroids, cutoffs, embedding, classifier), _names(texts, _nearest(vectors, centroids), topics)
+
+
+def _cluster(vectors: np.ndarray, topics: int, seed: int) -> np.ndarray:
+    """k-means with centroids of length 1. Plain k-means lets one short centroid swallow every unusual document."""
+    from scipy.cluster.vq import kmeans2
+
+    count = min(topics, len({vector.tobytes() for vector in vectors}))
+    rng = np.random.default_rng(seed)
+    chosen, distances = [], np.ones(len(vectors))
+    for _ in range(count):  # k-means++, whose SciPy version recomputes every distance for each new centroid
+        chosen.append(rng.choice(len(vectors), p=distances / distances.sum()))
+        distances = np.minimum(distances, (1 - vectors @ vectors[chosen[-1]]).round(4).clip(1e-9))
+    centroids = vectors[chosen]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # an empty cluster keeps its centroid
+        for _ in range(20):
+            centroids, _ = kmeans2(vectors, centroids, iter=1, minit="matrix", check_finite=False)
+            centroids /= np.maximum(np.linalg.norm(centroids, axis=1, keepdims=True), 1e-12)
+    return centroids.round(4)
+
+
+def _nearest(vectors: np.ndarray, centroids: np.ndarray) -> np.ndarray:
+    return (vectors @ centroids.T).argmax(axis=1)
+
+
+def _names(texts: list[bytes], assigned: np.ndarray, topics: int) -> list[str]:
+    """Each topic's distinctive words: used by many of its documents, and by a smaller share of the others."""
+    used: list[collections.Counter[str]] = [collections.Counter() for _ in range(topics)]
+    for text, topic in zip(texts, assigned, strict=True):
+        used[topic].update(set(_NAMEABLE.findall(text[:3000].decode(errors="ignore").lower())))
+    overall = sum(used, collections.Counter())
+    names = []
+    for counts, size in zip(used, np.bincount(assigned, minlength=topics).tolist(), strict=True):
+        ranked = sorted((-n * math.log(n / size * len(texts) / overall[word]), word) for word, n in counts.items())
+        names.append(", ".join(word for _, word in ranked[:NAME_WORDS]) or "(no words)")
+    return names
+
+
+def level_cutoffs(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The highest score of each level but the best, such that each level holds a fifth of the text."""
+    if len(distinct := np.unique(scores)) == QUALITY_LEVELS:
+        return distinct[:-1]  # the scores are levels already
+    fifths = np.arange(1, QUALITY_LEVELS) / QUALITY_LEVELS
+    return np.quantile(scores, fifths, weights=sizes, method="inverted_cdf")
+
+
+def _quality(batch: Batch, words: Words, classifier: Classifier | None) -> np.ndarray:
+    if classifier is None:
+        return _well_formedness(batch, words)
+    scores = np.asarray(classifier([text.decode() for text in batch.texts]), np.float64)
+    if scores.shape != (len(batch),) or not np.isfinite(scores).all():
+        raise MarinError(
+            f"`classifier` must give one finite number for each text, but for {len(batch)} texts "
+            f"it gave the shape {scores.shape}, or a NaN."
+        )
+    return scores
+
+
+def _well_formedness(batch: Batch, words: Words) -> np.ndarray:
+    """A heuristic, not a judgement of content: high for text that is mostly words, not repetitive and not a scrap."""
+    documents, count = words.documents, len(batch)
+    spelled = np.frombuffer(words.text, np.uint8)[words.starts] > ord("9")
+    letters = np.bincount(documents, (words.ends - words.starts) * spelled, count)
+    pairs, first = words.ngrams(2)
+    # With the document in the top bits, one sort brings each document's repeated pairs together.
+    tagged = np.sort((documents[first].astype(np.uint64) << np.uint64(48)) | (pairs >> np.uint64(16)))
+    repeats = np.bincount((tagged[1:][tagged[1:] == tagged[:-1]] >> np.uint64(48)).astype(np.int64), minlength=count)
+    variety = 1 - repeats / np.maximum(words.counts, 1)
+    return (letters / batch.sizes * variety * np.minimum(words.counts / 100, 1)).round(6)

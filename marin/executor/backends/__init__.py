@@ -1,0 +1,1 @@
+"""Where attempts run: in this process, as Ray tasks, or as gangs of ranks."""

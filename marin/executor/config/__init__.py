@@ -1,0 +1,1 @@
+"""Configs as canonical JSON: encoding, hashing, comparing and restoring them."""

@@ -1,0 +1,118 @@
+"""What a launch writes besides its attempts: its graph and keys, its bindings, and its holds on parts."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+
+from marin.executor.planning.graph import Node
+from marin.executor.planning.plan import Plan
+from marin.executor.step import ExecutorStep
+from marin.executor.store import records
+from marin.executor.store.launches import Addition, Launch, launch_url, new_id, series_of
+from marin.executor.store.processes import this_process
+from marin.executor.store.redaction import redact_url
+
+_FLUSH_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which experiment a launch belongs to."""
+
+    script: str
+    scale: str | None
+    run_only: str | None
+
+    @staticmethod
+    def of_this_process(scale: str | None, targets: list[ExecutorStep], run_only: str | None) -> Origin:
+        """Without a `scale` option, it is the folder that the targets' names share, if any."""
+        folders = {step.name.partition("/")[0] if "/" in step.name else None for step in targets}
+        scale = scale or (folders.pop() if len(folders) == 1 else None)
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        return Origin(os.path.realpath(script) if script else "interactive", scale, run_only)
+
+    @property
+    def series(self) -> str:
+        return series_of(self.script, self.scale, self.run_only)
+
+
+class Recorder:
+    def __init__(self, plan: Plan, origin: Origin) -> None:
+        self._plan = plan
+        self._store = plan.store
+        self._additions = 0
+        self._unflushed: dict[str, str] = {}
+        self._chosen: dict[str, dict] = {}
+        self._flushed_at = time.monotonic()
+        self.launch = Launch(
+            id=new_id(origin.series),
+            time=time.time(),
+            experiment=os.path.splitext(os.path.basename(origin.script))[0],
+            script=origin.script,
+            scale=origin.scale,
+            run_only=origin.run_only,
+            driver=this_process(),
+            steps={node.name: _describe(node) for node in plan.nodes},
+        )
+        records.create(launch_url(self._store.prefix, self.launch.id), self.launch)
+        plan.sources.save_checksums()
+        # What the last launch of this series recorded has been safe from `gc` since before the plan looked at it.
+        same_series = plan.last_launch is not None and plan.last_launch.series == origin.series
+        for node in plan.nodes:
+            node.confirmed = bool(same_series and node.checked and node.entry and node.entry.key == plan.last_key(node))
+            self._stake_claims(node)
+
+    def _stake_claims(self, node: Node) -> None:
+        binding = self._plan.bindings.get(node.name)
+        if binding != self._plan.stored_bindings.get(node.name):
+            if binding:
+                self._store.bind(binding)
+            else:
+                self._store.unbind(node.name)
+        for part in node.wanted_parts:
+            if node.entry and part not in node.entry.held_parts:
+                node.entry.hold(part)
+                node.confirmed = False
+
+    def note(self, node: Node) -> None:
+        """A key has become known."""
+        assert node.entry is not None
+        self._unflushed[node.name] = node.entry.key
+        if node.options:
+            self._chosen[node.name] = _describe(node)
+        self._stake_claims(node)
+
+    def flush(self, status: str | None = None) -> None:
+        if self._unflushed or status:
+            self._additions += 1
+            addition = Addition(self._unflushed, status, time.time() if status else None, self._chosen)
+            records.create(launch_url(self._store.prefix, self.launch.id, self._additions), addition)
+            self._unflushed, self._chosen, self._flushed_at = {}, {}, time.monotonic()
+
+    def flush_if_missing(self, nodes: list[Node]) -> None:
+        if any(node.name in self._unflushed for node in nodes):
+            self.flush()
+
+    def flush_now_and_then(self) -> None:
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
+
+
+def _describe(node: Node) -> dict:
+    parts: dict[str, list[str]] = {}
+    for path, producer in node.producers.items():
+        if part := node.identity.inputs[path].part:
+            parts.setdefault(producer.name, []).append(part)
+    described = {
+        "key": node.entry.key if node.entry else None,
+        "inputs": list(dict.fromkeys(producer.name for producer in node.producers.values())),
+        "after": [earlier.name for earlier in node.after],
+        "parts": parts,
+        "sources": [redact_url(found.label) for found in node.identity.inputs.values() if found.url],
+        "target": node.target,
+        "facts": dict(node.step.facts),
+    }
+    return described | {"stored_as": node.entry.name} if node.entry and node.entry.name != node.name else described

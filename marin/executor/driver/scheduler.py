@@ -1,0 +1,299 @@
+"""Carrying out a plan. The store is the only truth: after any event, a node's entry is read again and acted on."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+
+from marin.errors import MarinError
+from marin.executor.backends.backend import Backend, Report
+from marin.executor.driver.dispatch import Dispatcher
+from marin.executor.driver.display import Display
+from marin.executor.driver.recorder import Recorder
+from marin.executor.driver.watching import LeaseWatch
+from marin.executor.planning import consent
+from marin.executor.planning.graph import Node
+from marin.executor.planning.plan import Plan
+from marin.executor.planning.reasons import rebuild_cause
+from marin.executor.step import Resources
+from marin.executor.store.entry import Attempt
+from marin.executor.store.storage import is_local
+from marin.executor.worker.job import Job
+from marin.executor.worker.retries import MAX_FRUITLESS, why_not_retry
+from marin.executor.worker.worker import close_interrupted
+
+
+class Scheduler:
+    def __init__(self, plan: Plan, recorder: Recorder, display: Display, backend: Callable[[], Backend]) -> None:
+        self._plan = plan
+        self._recorder = recorder
+        self._display = display
+        self._backend = backend  # starts it on the first call
+        self._dispatcher = Dispatcher(plan, recorder.launch)
+        self._poll_seconds = 0.2 if is_local(plan.store.prefix) else 1.0
+        self._to_review = deque(node for node in plan.nodes if node.state != "cached")
+        self._blockers: dict[Node, set[Node]] = {}
+        self._ready: dict[Resources, list[int]] = {}  # heaps of node indices
+        self._queued: set[Node] = set()
+        self._active: dict[tuple[str, str], Node] = {}  # by the name and key of each job
+        self._jobs: dict[Node, Job] = {}
+        self._watched: dict[Node, LeaseWatch] = {}
+        self._false_starts: Counter[Node] = Counter()
+        self._unasked: list[Node] = []
+
+    def run(self) -> None:
+        try:
+            while True:
+                self._work()
+                if not (self._confirm_targets() or self._ask()):
+                    break
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+        for node in self._plan.nodes:
+            if node.state in ("waits", "run"):
+                causes = sorted(blocker.name for blocker in self._blockers.get(node, ()))
+                node.state, node.reason = "blocked", f"needs {', '.join(causes[:3])}"
+
+    def _work(self) -> None:
+        next_poll = time.monotonic() + self._poll_seconds
+        while True:
+            while self._to_review:
+                self._guarded(self._review, self._to_review.popleft())
+            self._submit_ready()
+            if self._to_review:
+                continue
+            if not (self._jobs or self._watched):
+                return
+            if self._jobs:
+                for report in self._backend().wait(self._poll_seconds):
+                    self._on_report(report)
+            else:
+                time.sleep(self._poll_seconds)
+            if time.monotonic() >= next_poll:
+                self._poll()
+                next_poll = time.monotonic() + self._poll_seconds
+
+    def _guarded(self, action: Callable[[Node], None], node: Node) -> None:
+        """A fault that concerns one step fails that step, and lets the other branches finish."""
+        try:
+            action(node)
+        except (MarinError, OSError) as error:
+            self._fail(node, str(error))
+
+    def _review(self, node: Node) -> None:
+        """Move a node on as far as what it depends on allows."""
+        if node in self._jobs or node in self._watched or node in self._queued:
+            return
+        if node.state == "waits":
+            self._plan.decide(node)
+            if node.entry is None:
+                self._blockers[node] = set(node.unknowns)
+                return
+            self._recorder.note(node)
+            if node.state == "cached":
+                self._display.cached(node)
+            self._wake_dependents(node)
+        if node.state == "running":
+            self._watch(node)
+        elif node.state == "run":
+            self._blockers[node] = self._unmet_needs(node)
+            if not self._blockers[node] and self._has_consent(node):
+                self._queued.add(node)
+                heapq.heappush(self._ready.setdefault(node.step.resources, []), node.index)
+
+    def _unmet_needs(self, node: Node) -> set[Node]:
+        if node.kept:
+            return set()
+        needs = dict.fromkeys([*node.producers.values(), *node.awaited])
+        self._confirm([need for need in needs if not need.inspected], self._plan.inspect)
+        unmet = {earlier for earlier in node.awaited if earlier.state not in ("cached", "done")}
+        for path, need in node.producers.items():
+            part = node.identity.inputs[path].part
+            if need.state in ("cached", "done"):
+                self._plan.content(node, path)  # raises if it finished without what we need
+            elif part not in need.parts or need.damage:
+                unmet.add(need)
+        return unmet
+
+    def _confirm(self, nodes: list[Node], look: Callable[[Node], None]) -> bool:
+        """Record these results' keys, and only then look at their data. True if any must be rebuilt."""
+        nodes = [node for node in nodes if node.state == "cached"]
+        if not nodes:
+            return False
+        self._recorder.flush_if_missing(nodes)
+        self._plan.store.storage.map(look, nodes)
+        missing = [node for node in nodes if node.state != "cached"]
+        for node in missing:
+            node.reason = rebuild_cause(node)
+        self._to_review += missing
+        return bool(missing)
+
+    def _confirm_targets(self) -> bool:
+        unconfirmed = [node for node in self._plan.nodes if node.target and not node.confirmed]
+        return self._confirm(unconfirmed, self._plan.look_again)
+
+    def _has_consent(self, node: Node) -> bool:
+        question = consent.question_for(self._plan, node)
+        if question:
+            node.state, node.reason = "refused", f"{question}\n{consent.remedy(node)}"
+            self._display.refused(node)
+            self._unasked.append(node)
+        return question is None
+
+    def _ask(self) -> bool:
+        """Questions that came up on the way are put once nothing else can run, so that they hold nothing up."""
+        while self._unasked and consent.can_ask():
+            node = self._unasked.pop(0)
+            node.state = "run"
+            with self._display.paused():
+                agreed = consent.ask(self._plan, node, consent.question_for(self._plan, node) or "")
+            node.state = ("waits" if node.name in self._plan.choices.keep else "run") if agreed else "refused"
+            if agreed:
+                self._to_review.append(node)
+                return True
+        return False
+
+    def _submit_ready(self) -> None:
+        """In the order of the plan, as far as there is room."""
+        while self._ready:
+            heads = [(heap[0], needs) for needs, heap in self._ready.items() if self._backend().has_room(needs)]
+            if not heads:
+                return
+            index, needs = min(heads, key=lambda head: head[0])
+            heapq.heappop(self._ready[needs])
+            if not self._ready[needs]:
+                del self._ready[needs]
+            self._queued.remove(self._plan.nodes[index])
+            self._guarded(self._submit, self._plan.nodes[index])
+
+    def _submit(self, node: Node) -> None:
+        assert node.entry is not None
+        if shortfall := self._backend().shortfall(node.step.resources):
+            raise MarinError(f"It {shortfall}")
+        last = node.entry.last
+        if last and last.end is None:
+            last.close("lost", "its process or its driver died")
+            self._settle(node)
+            return
+        job, config = self._dispatcher.prepare(node)
+        self._backend().submit(job, node.step.fn, config)
+        self._jobs[node] = job
+        self._active[job.name, job.key] = node
+        self._display.started(node)
+
+    def _on_report(self, report: Report) -> None:
+        node = self._active.pop((report.job.name, report.job.key))
+        del self._jobs[node]
+        self._guarded(lambda node: self._settle_report(node, report), node)
+
+    def _settle_report(self, node: Node, report: Report) -> None:
+        assert node.entry is not None
+        node.entry = node.entry.reread()
+        last = node.entry.last
+        if last is None or last.number < report.job.number:  # it never claimed its attempt
+            self._false_starts[node] += 1
+            if report.error or self._false_starts[node] >= MAX_FRUITLESS["lost"]:
+                raise MarinError(f"It could not start: {report.error or report.crash or 'its entry changed'}")
+            self._to_review.append(node)
+            return
+        if last.end is None and last.start.launch == report.job.launch:
+            if report.error:
+                self._fail(node, report.error, last)
+                with contextlib.suppress(OSError):
+                    last.close("failed", report.error)
+                return
+            last.close("lost", report.crash or "its worker did not end it")
+            node.entry = node.entry.reread()
+        self._act_on_entry(node)
+
+    def _settle(self, node: Node) -> None:
+        assert node.entry is not None
+        node.entry = node.entry.reread()
+        self._act_on_entry(node)
+
+    def _act_on_entry(self, node: Node) -> None:
+        """An attempt that we started or watched is over, or belongs to another driver."""
+        assert node.entry is not None
+        result, last = node.entry.result, node.entry.attempts[-1]
+        if result and result.number >= node.floor:
+            self._finish(node, result)
+        elif last.end is None:
+            node.state = "running"
+            self._watch(node)
+        else:
+            if node.resumes:
+                self._plan.find_parts(node, last)
+            ours = last.start.launch == self._recorder.launch.id
+            # Another driver's losses are not charged to us, but a bug that it has met would meet us too.
+            final = node.resumes and (ours or last.status in ("failed", "cancelled"))
+            if final and (problem := why_not_retry(node.entry, node.step.retries)):
+                self._fail(node, problem, last)
+                return
+            node.state = "run"
+            self._display.retrying(node, last)
+            self._to_review.append(node)
+
+    def _finish(self, node: Node, result: Attempt) -> None:
+        if node.result and node.result.content.digest != result.content.digest:
+            raise MarinError(
+                "Another launch replaced its result while this one was rebuilding it. Run the command again."
+            )
+        node.state, node.result, node.damage = "done", result, []
+        self._plan.find_parts(node, result)
+        self._display.finished(node)
+        self._wake_dependents(node)
+
+    def _fail(self, node: Node, problem: str, attempt: Attempt | None = None) -> None:
+        self._watched.pop(node, None)
+        node.state, node.reason = "failed", problem
+        self._display.failed(node, attempt)
+        self._wake_dependents(node)
+
+    def _wake_dependents(self, node: Node) -> None:
+        """A dependent is reviewed when its last blocker is out of the way, so that a wide fan-in stays linear."""
+        whole = node.state in ("cached", "done")
+        if not (whole or node.parts):
+            return
+        for dependent in node.dependents:
+            blockers = self._blockers.get(dependent)
+            if blockers and node in blockers:
+                blockers.remove(node)
+                if not blockers:
+                    self._to_review.append(dependent)
+
+    def _watch(self, node: Node) -> None:
+        self._watched[node] = LeaseWatch()
+        self._display.started(node, elsewhere=True)
+
+    def _poll(self) -> None:
+        for node in [*self._watched, *(node for node in self._jobs if node.wanted_parts - node.parts.keys())]:
+            self._guarded(self._poll_node, node)
+        self._recorder.flush_now_and_then()
+
+    def _poll_node(self, node: Node) -> None:
+        assert node.entry is not None
+        node.entry = node.entry.reread()
+        if node.resumes and node.wanted_parts - node.parts.keys():
+            self._plan.find_parts(node, node.resumes)
+            self._wake_dependents(node)
+        if node not in self._watched:
+            return
+        last = node.entry.attempts[-1]
+        if last.end is None and self._plan.has_all_it_needs(node):
+            del self._watched[node]
+            node.state = "cached"
+            self._display.cached(node)
+        elif last.end is not None or self._watched[node].close_if_lost(last):
+            del self._watched[node]
+            self._settle(node)
+
+    def _interrupt(self) -> None:
+        detached = {(job.name, job.key) for job in self._backend().interrupt()} if self._jobs else set()
+        for node, job in self._jobs.items():
+            node.state = "detached" if (job.name, job.key) in detached else "interrupted"
+            if node.state == "interrupted":
+                close_interrupted(job)

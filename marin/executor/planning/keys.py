@@ -1,0 +1,217 @@
+"""A step's key: a hash of its name, its config, the content of its inputs, and its code. See docs/keys.md."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from marin.errors import MarinError
+from marin.executor.config.differences import config_differences
+from marin.executor.config.encoding import EncodedConfig, encode_config
+from marin.executor.config.hashing import hash_json
+from marin.executor.fingerprint.check import CodeCheck
+from marin.executor.fingerprint.graph import CodeReader, Fingerprint, Piece
+from marin.executor.fingerprint.live import Members, Value, members_of
+from marin.executor.fingerprint.marin_code import MarinCode
+from marin.executor.fingerprint.modules import is_user_module
+from marin.executor.fingerprint.static import is_marin_stage
+from marin.executor.fingerprint.syntax import Import
+from marin.executor.step import ExecutorStep, Input
+from marin.executor.store.redaction import redact
+
+KEY_FORMAT = 1
+
+_SECRET_FIELD = re.compile(
+    r"(^|[._-])(token|secret|password|passwd|credentials?|(api|access|secret)_?key)$", re.IGNORECASE
+)
+
+Record = Mapping[str, Any]
+
+
+class Identifier:
+    """Works out steps' identities. Use one for a whole plan: it reads each file and function once."""
+
+    def __init__(self) -> None:
+        self.reader = CodeReader()
+        self.marin = MarinCode(self.reader)
+        self._class_pieces: Callable[[type], list[Piece]] = functools.cache(self._pieces_of_class)
+        self._checks: dict[int, CodeCheck] = {}
+
+    def identify(self, step: ExecutorStep) -> "Identity":
+        try:
+            config = encode_config(step.config)
+            hashed: list[Piece] = []
+            watched: list[Piece] = []
+            versions = {}
+
+            def include(label: str, version: str | None, pieces: list[Piece]) -> None:
+                if version is not None:
+                    versions[label] = version
+                (hashed if version is None else watched).extend(pieces)
+
+            include("fn", step.version, [Value(step.fn, "fn"), *self._class_pieces(type(step.config))])
+            for path, code in config.code.items():
+                version = _version_of(code)
+                include(f"config.{path}", version and f"{code.__name__} {version}", [Value(code, f"config.{path}")])
+            for kind in config.classes:
+                include(kind.__name__, _version_of(kind), self._class_pieces(kind))
+            code = self.reader.fingerprint(hashed)
+        except MarinError as error:
+            raise MarinError(f"Step {step.name}: {error}") from None
+        return Identity(step, config, versions, code, watched, self)
+
+    def check_for(self, code: Fingerprint) -> CodeCheck:
+        if id(code) not in self._checks:
+            self._checks[id(code)] = CodeCheck(code)
+        return self._checks[id(code)]
+
+    def _pieces_of_class(self, kind: type) -> list[Piece]:
+        return [
+            Members(base) for base in kind.__mro__ if is_user_module(base.__module__) and members_of(self.reader, base)
+        ]
+
+
+@dataclass(eq=False)
+class Identity:
+    """All that goes into a step's key, but for the content of its inputs.
+
+    `digests` and `labels` below are keyed like `hashed_inputs`, by field path.
+    """
+
+    step: ExecutorStep
+    config: EncodedConfig
+    versions: dict[str, str]
+    code: Fingerprint
+    _watched: list[Piece]  # code that a version stands in for
+    _identifier: Identifier
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return self.config.inputs
+
+    @property
+    def hashed_inputs(self) -> dict[str, Input]:
+        return self.config.hashed_inputs
+
+    @property
+    def code_check(self) -> CodeCheck:
+        return self._identifier.check_for(self.code)
+
+    def key(self, digests: Mapping[str, str]) -> str:
+        return hash_json([self.step.name, self.nameless_key(digests)])
+
+    def nameless_key(self, digests: Mapping[str, str]) -> str:
+        """Equal for two steps that differ only in name."""
+        return hash_json([self._recipe, {path: digests[path] for path in self.hashed_inputs}])
+
+    def same_as(self, other: "Identity") -> bool:
+        return self._recipe == other._recipe and self._watched_code().hash == other._watched_code().hash
+
+    def record(self, digests: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, Any]:
+        """What an attempt stores, so that later plans can say what has changed since."""
+        watched = self._watched_code()
+        return {
+            **self._summary(digests, labels),
+            "unhashed": {path: without_secrets(tree, path) for path, tree in self.config.unhashed.items()},
+            "watched": {"user": watched.names, **self._identifier.marin.record(self._marin_roots(watched))},
+        }
+
+    def explain(self, old: Record, digests: Mapping[str, str], labels: Mapping[str, str]) -> list[str]:
+        """Why the key differs from that of a recorded attempt. Inputs that have no digest yet are passed over."""
+        return explain(old, self._summary(digests, labels))
+
+    def drift(self, old: Record) -> list[str]:
+        """Changes since a recorded attempt in the code that a version stands in for."""
+        if not self.versions:
+            return []
+        recorded = old["watched"]
+        changes = _code_differences(recorded["user"], self._watched_code().names)
+        return changes + _code_differences(recorded["marin"], self._identifier.marin.names_now(recorded))
+
+    @functools.cached_property
+    def _recipe(self) -> str:
+        return hash_json([KEY_FORMAT, self.config.tree, self.versions, self.code.hash])
+
+    def _summary(self, digests: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, Any]:
+        return {
+            "name": self.step.name,
+            "config": self.config.tree,
+            "inputs": {path: {"digest": digests.get(path), "label": labels.get(path)} for path in self.hashed_inputs},
+            "version": self.step.version,
+            "versions": self.versions,
+            "code": {"hash": self.code.hash, "names": self.code.names},
+        }
+
+    def _watched_code(self) -> Fingerprint:
+        return self._identifier.reader.fingerprint(self._watched, strict=False)
+
+    def _marin_roots(self, watched: Fingerprint) -> list[Import]:
+        if not self.versions:
+            return []
+        classes = [Import(kind.__module__, (kind.__name__,)) for kind in (type(self.step.config), *self.config.classes)]
+        return [root for root in (*watched.libraries, *classes) if is_marin_stage(root.module)]
+
+
+def explain(old: Record, new: Record) -> list[str]:
+    """What differs between two attempts' records, of all that a key covers."""
+    reasons = [f"name: {old['name']} -> {new['name']}"] if old["name"] != new["name"] else []
+    reasons += config_differences(old["config"], new["config"])
+    reasons += _input_differences(old["inputs"], new["inputs"])
+    for label in {**new["versions"], **old["versions"]}:
+        before, after = (record["versions"].get(label, "(none)") for record in (old, new))
+        if before != after:
+            reasons.append(f"{'version' if label == 'fn' else f'version of {label}'}: {before} -> {after}")
+    if old["code"]["hash"] != new["code"]["hash"] and old["versions"].keys() == new["versions"].keys():
+        reasons += _code_differences(old["code"]["names"], new["code"]["names"]) or ["code: what it imports changed"]
+    return reasons
+
+
+def watched_differences(old: Record, new: Record) -> list[str]:
+    """What differs between two attempts' records outside their keys: unhashed fields, and code under a version."""
+    reasons: list[str] = []
+    for path in old["unhashed"].keys() & new["unhashed"].keys():
+        reasons += config_differences(old["unhashed"][path], new["unhashed"][path], path)
+    for owner in ("user", "marin"):
+        reasons += _code_differences(old["watched"][owner], new["watched"][owner])
+    return sorted(reasons)
+
+
+def _input_differences(old: Record, new: Record) -> Iterator[str]:
+    """An input that was added or removed shows among the config's differences."""
+    reasons: dict[str, None] = {}
+    for path, now in new.items():
+        if path in old and now["digest"] not in (None, old[path]["digest"]):
+            was = old[path]["label"]
+            reasons[f"input {now['label']} changed" if was == now["label"] else f"{path}: {was} -> {now['label']}"] = (
+                None
+            )
+    yield from reasons
+
+
+def _code_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    changed = [name for name in new if name in old and old[name] != new[name]]
+    if changed:  # whatever else is newly reached, or no longer, follows from these
+        return [f"code: {name} changed" for name in changed]
+    added = [f"code: {name} added" for name in new if name not in old]
+    return added + [f"code: {name} removed" for name in old if name not in new]
+
+
+def without_secrets(tree: Any, name: str) -> Any:
+    """Credentials belong in unhashed fields, and records are shared more widely than they should be."""
+    if isinstance(tree, dict):
+        return {key: without_secrets(value, name if key.startswith("$") else key) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [without_secrets(item, name) for item in tree]
+    if not isinstance(tree, str):
+        return tree
+    return "<hidden>" if _SECRET_FIELD.search(name) else redact(tree)
+
+
+def _version_of(code: Any) -> str | None:
+    """A function's or class's own `version`. An inherited one does not cover a subclass, and a field is not one."""
+    version = getattr(code, "__dict__", {}).get("version")
+    is_field = "version" in getattr(code, "__dataclass_fields__", ()) and "ClassVar" not in str(
+        code.__dataclass_fields__["version"].type
+    )
+    return version if isinstance(version, str) and not is_field and hasattr(code, "__name__") else None

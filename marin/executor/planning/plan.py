@@ -1,0 +1,258 @@
+"""Deciding, for each step, whether its result is in the store. Nothing here writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from marin.errors import MarinError
+from marin.executor.planning.graph import Node
+from marin.executor.step import Input
+from marin.executor.store.content import Content, additions
+from marin.executor.store.entry import Attempt, Entry
+from marin.executor.store.launches import Launch
+from marin.executor.store.records import Binding
+from marin.executor.store.sources import Sources
+from marin.executor.store.storage import is_local
+from marin.executor.store.store import GpuIndex, Store
+
+
+@dataclass
+class Choices:
+    """The step names that the user's flags and answers have picked."""
+
+    rerun: set[str] = field(default_factory=set)
+    restart: set[str] = field(default_factory=set)
+    keep: set[str] = field(default_factory=set)
+
+
+class Plan:
+    """Decides what it can at once. The scheduler asks again about the rest, as their inputs are built."""
+
+    def __init__(self, store: Store, nodes: list[Node], choices: Choices, series: str) -> None:
+        self.store = store
+        self.nodes = nodes
+        self.choices = choices
+        self.sources = Sources(store.prefix)
+        self.stored_bindings = store.bindings()
+        self.bindings = dict(self.stored_bindings)  # as this launch will leave them
+        self.last_launch: Launch | None = store.last_launch(series)
+        self._prefetched = self._prefetch()
+        for node in nodes:
+            # A missing source is refused now, whichever option names it.
+            for option in node.options:
+                for path, found in option.identity.inputs.items():
+                    if found.url:
+                        self._source(node, path, found)
+            self.decide(node)
+        for node in reversed(nodes):
+            if node.target:
+                self.check_data(node)
+            if node.state == "run" and not node.kept:
+                for need in (*node.producers.values(), *node.awaited):
+                    self.check_data(need)
+
+    def last_key(self, node: Node) -> str | None:
+        return self.last_launch.steps.get(node.name, {}).get("key") if self.last_launch else None
+
+    def _prefetch(self) -> dict[tuple[str, str], Entry]:
+        """Keys depend on one another, but most are those of the last launch, and those can be read all at once."""
+
+        def fetch(node: Node) -> Entry:
+            entry = self.store.entry(node.name, self.last_key(node) or "", with_files=node.target)
+            _ = entry.result
+            return entry
+
+        if is_local(self.store.prefix):
+            return {}
+        entries = self.store.storage.map(fetch, [node for node in self.nodes if self.last_key(node)])
+        return {(entry.name, entry.key): entry for entry in entries}
+
+    def forget_prefetched(self) -> None:
+        self._prefetched = {}
+
+    def _entry(self, name: str, key: str) -> Entry:
+        return self._prefetched.pop((name, key), None) or self.store.entry(name, key)
+
+    def decide(self, node: Node) -> None:
+        """Find the node's key and state, if its inputs' digests are known by now."""
+        if node.options:
+            self._follow_choices(node)
+        for path in () if node.undecided else node.identity.inputs:
+            if path not in node.digests and (content := self.content(node, path)):
+                node.digests[path] = content.digest
+        known = not node.undecided and all(path in node.digests for path in node.identity.hashed_inputs)
+        node.entry = self._entry(node.name, node.identity.key(node.digests)) if known else None
+        if kept := self._kept_run(node):
+            node.entry, node.kept = kept, True
+        if node.entry is None:
+            return
+        if node.name in self.choices.rerun:
+            unfinished = node.entry.unfinished
+            node.rerun = True
+            node.floor = unfinished.run if unfinished and unfinished.start.rerun else node.entry.next_number
+        self.read_state(node)
+
+    def _follow_choices(self, node: Node) -> None:
+        for each in (node, *node.dependents):
+            each.follow_choices()
+        node.wanted_parts = {part for dependent in node.dependents for part in dependent.parts_of(node)}
+
+    def read_state(self, node: Node) -> None:
+        assert node.entry is not None
+        result, last = node.entry.result, node.entry.last
+        if result and result.number >= node.floor:
+            node.state, node.result = "cached", result
+            self.find_parts(node, result)
+            if result.gone and node.wanted_parts - node.parts.keys():
+                self._rebuild(node, ["it was deleted"])
+            return
+        node.state = "running" if last and last.end is None and not last.known_dead else "run"
+        if node.resumes:
+            self.find_parts(node, node.resumes)
+        if self.has_all_it_needs(node):
+            node.state = "cached"
+
+    def has_all_it_needs(self, node: Node) -> bool:
+        """Whether an unfinished step is here only for parts that it has already committed."""
+        return not (node.needed_whole or node.damage or node.rerun) and node.wanted_parts <= node.parts.keys()
+
+    def find_parts(self, node: Node, attempt: Attempt) -> None:
+        for name in node.wanted_parts:
+            done = attempt.status == "done"
+            part = attempt.part(name) if done or name not in node.parts else None
+            # A run that goes on makes a damaged part anew, perhaps with other bytes, so no key may be built on it.
+            if part and (done or not (attempt.entry.part_damage([part]) or attempt.entry.part_content(part).edits())):
+                node.parts[name] = attempt, part
+
+    def content(self, node: Node, path: str) -> Content | None:
+        """What stands behind one of a node's inputs, or None until its producer has got that far."""
+        found = node.identity.inputs[path]
+        producer = node.producers.get(path)
+        if producer is None:
+            return self._source(node, path, found)
+        if found.part is None:
+            if producer.result is None:
+                return None
+            whole = producer.result.content
+        elif found.part in producer.parts:
+            attempt, part = producer.parts[found.part]
+            whole = attempt.entry.part_content(part, attempt.after)
+        elif producer.result and producer.state in ("cached", "done"):
+            raise MarinError(
+                f"Step {node.name} needs the part {found.part} of {producer.name}, which finished without it, or "
+                f"pruned it. Its parts are: {_some(list(producer.result.parts))}."
+            )
+        else:
+            return None
+        content = whole.below(found.subpath)
+        if found.subpath and not content.manifest:
+            raise MarinError(
+                f"Step {node.name} needs {found.label}, which that step did not write. "
+                f"It wrote: {_some(list(whole.manifest))}."
+            )
+        return content
+
+    def _source(self, node: Node, path: str, found: Input) -> Content:
+        try:
+            return self.sources.resolve(found)
+        except MarinError as error:
+            raise MarinError(f"Step {node.name}, {path}: {error}") from error
+
+    def check_data(self, node: Node) -> None:
+        """Something needs this node's data. If it is cached but missing or damaged, plan to rebuild it."""
+        if node.state != "cached" or node.checked:
+            return
+        assert node.entry is not None
+        node.checked = True
+        problems = node.result.damage() if node.result and node.needed_whole else []
+        for name, found in node.entry.part_damage([part for _, part in node.parts.values()]).items():
+            problems += [f"part {name}: {problem}" for problem in found]
+        if problems:
+            deleted = node.result and node.result.gone
+            self._rebuild(node, ["it was deleted"] if deleted else list(dict.fromkeys(problems)))
+
+    def look_again(self, node: Node) -> None:
+        """Check a cached node's data against a new listing, in which a mark by `gc` would show."""
+        assert node.entry is not None
+        node.entry = self.store.entry(node.entry.name, node.entry.key, with_files=True)
+        if node.result:
+            end, node.result = node.result.end, node.entry.attempt(node.result.number)
+            node.result.end = end
+        node.checked, node.confirmed = False, True
+        self.check_data(node)
+
+    def inspect(self, node: Node) -> None:
+        """A step is about to read this cached node's data."""
+        self.look_again(node)
+        node.inspected = True
+        if node.state != "cached" or node.result is None:
+            return
+        result = node.result
+        node.strays = additions(result.content.manifest, result.entry.files_in(str(result.number)))
+        if edits := result.content.edits():
+            self._rebuild(node, edits)
+
+    def _rebuild(self, node: Node, problems: list[str]) -> None:
+        node.damage, node.strays = problems, []
+        node.floor = node.result.number + 1 if node.result else node.floor
+        self.read_state(node)
+
+    @cached_property
+    def gpu_index(self) -> GpuIndex:
+        return self.store.gpu_index()
+
+    def costly_runs(self, node: Node) -> list[Entry]:
+        """Under the node's name, or with its key but for the name. Last comes its own, or else the last launch's."""
+        nameless = node.identity.nameless_key(node.digests) if node.entry and not node.kept else None
+        own = (node.entry.name, node.entry.key) if node.entry else None
+        entries = [
+            entry
+            for entry in self.gpu_index.entries(node.name, nameless)
+            if entry.costly and (not entry.attempts[-1].gone or (entry.name, entry.key) == own)
+        ]
+        last_key = self.last_key(node)
+        return sorted(
+            entries, key=lambda run: ((run.name, run.key) == own, run.key == last_key, run.attempts[-1].start.time)
+        )
+
+    def previous(self, node: Node) -> Entry | None:
+        """What this step was the last time."""
+        key = self.last_key(node)
+        if key and (entry := self.store.entry(node.name, key)).attempts:
+            return entry
+        return next(reversed(self.store.entries(node.name)), None)
+
+    def _kept_run(self, node: Node) -> Entry | None:
+        """The run that the node is bound to, or that `--keep` binds it to now."""
+        if node.name in self.choices.rerun or node.name in self.choices.restart:
+            self.bindings.pop(node.name, None)
+            return None
+        if node.name not in self.bindings and node.name in self.choices.keep:
+            entry = node.entry
+            if entry and (entry.result or (entry.unfinished and not self.replaced_run(node))):
+                return None
+            run = next(reversed(self.costly_runs(node)), None) or self.previous(node)
+            if run:
+                self.bindings[node.name] = Binding(node.name, run.name, run.key)
+        binding = self.bindings.get(node.name)
+        if binding is None or (node.entry and (node.entry.name, node.entry.key) == (binding.name, binding.key)):
+            return None
+        run = self._entry(binding.name, binding.key)
+        if not run.attempts:
+            raise MarinError(f"Step {node.name} was kept at {run.url}, which is gone. Use --restart '^{node.name}$'.")
+        return run
+
+    def replaced_run(self, node: Node) -> Entry | None:
+        """The costly run in whose place this node would start afresh."""
+        runs = self.costly_runs(node)
+        if not runs or node.entry is None or node.resumes is None:
+            return next(reversed(runs), None)
+        # To go on with a run needs no consent, unless it is a false start from before the costly one.
+        began = node.resumes.start.time
+        later = [run for run in runs if run.name == node.name and run.attempts[-1].start.time > began]
+        return None if node.entry.costly else next(reversed(later), None)
+
+
+def _some(names: list[str], limit: int = 20) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "") or "none"

@@ -1,0 +1,100 @@
+"""Why each step is in the state that the plan gives it, and what running it will cost."""
+
+from __future__ import annotations
+
+from marin.basics.formatting import plural, quantity
+from marin.executor.planning.graph import Node
+from marin.executor.planning.plan import Plan
+from marin.executor.store.entry import Attempt, Entry
+
+_LAST_TIME = {"running": "lost"}  # without an end and planned to run, so it is known to be dead
+_MOST_CAUSES = 8
+
+
+def explain(plan: Plan) -> None:
+    """Give every node its reason."""
+    pending = [node for node in plan.nodes if node.state in ("run", "waits")]
+    if pending:
+        _ = plan.gpu_index  # one listing, and not one for each thread
+    previous = dict(zip(pending, plan.store.storage.map(lambda node: _previous(plan, node), pending), strict=True))
+    for node in plan.nodes:
+        causes = _causes(node, previous.get(node))
+        if len(causes) > _MOST_CAUSES:
+            causes[_MOST_CAUSES:] = [f"{len(causes) - _MOST_CAUSES} more changes"]
+        if node in previous and (hours := price(node, previous[node])):
+            causes.append(f"about {quantity(hours)} GPU-hours")
+        if node.state == "waits" and node.name not in plan.choices.restart and plan.replaced_run(node):
+            causes.append("costly, so it needs --restart or --keep unless its key comes out the same")
+        node.reason = "; ".join(causes)
+
+
+def _previous(plan: Plan, node: Node) -> Entry | None:
+    entry = node.entry if node.entry and node.entry.attempts else plan.previous(node)
+    entry = entry or plan.replaced_run(node)  # under another name
+    _ = entry and entry.attempts[-1].start  # read here, where the reads of all steps overlap
+    return entry
+
+
+def price(node: Node, previous: Entry | None) -> float | None:
+    """In GPU-hours: the step's own estimate, or else what it took the last time that it finished."""
+    declared = node.step.facts.get("gpu_hours")
+    if isinstance(declared, int | float):
+        return declared
+    if previous and previous.result and node.step.resources.gpu:
+        return sum(attempt.gpu_hours for attempt in previous.run_attempts(previous.result.run))
+    return None
+
+
+def differences(node: Node, entry: Entry) -> list[str]:
+    """From a stored run to the step as it is declared now."""
+    return node.identity.explain(entry.attempts[-1].start.identity, node.digests, node.labels)
+
+
+def _causes(node: Node, previous: Entry | None) -> list[str]:
+    causes = []
+    if node.kept and node.entry:
+        drift = [] if node.undecided else differences(node, node.entry)
+        causes = ["kept, although it has drifted", *drift] if drift else ["kept"]
+    if node.state == "cached":
+        return causes + _cached_causes(node)
+    if node.state == "running" and node.entry:
+        last = node.entry.attempts[-1]
+        return [*causes, f"attempt {last.number} is on {last.start.owner['host']}"]
+    if node.rerun:
+        return ["resumes an unfinished --rerun" if node.resumes else "--rerun"]
+    if node.damage:
+        return [*causes, rebuild_cause(node)]
+    if node.resumes:
+        return causes + _resumed_causes(node.resumes)
+    if node.entry and node.entry.attempts:
+        return [*causes, "its unfinished run was deleted"]
+    if node.undecided:
+        return [f"its settings wait for the choice of {node.undecided[-1].name}"]
+    causes += differences(node, previous) if previous else ["new"]
+    if node.state == "waits":
+        first, *others = node.unknowns
+        causes.append(f"waits for {first.name}" + (f" and {len(others)} more" if others else ""))
+    return causes or ["its key changed"]
+
+
+def rebuild_cause(node: Node) -> str:
+    return f"its output must be rebuilt: {', '.join(node.damage[:3])}"
+
+
+def _cached_causes(node: Node) -> list[str]:
+    if node.result is None or node.result.end is None:
+        return [f"unfinished, but only its part {', '.join(sorted(node.wanted_parts))} is needed"]
+    if node.result.gone:
+        return ["its output was deleted, and nothing needs it"]
+    drift = [] if node.kept else node.identity.drift({"watched": node.result.end.watched})
+    causes = [f"version {node.step.version} keeps the result", *drift] if drift and node.step.version else drift
+    if other_code := node.result.end.other_code:
+        causes.append(f"other code finished it under --keep ({', '.join(other_code)})")
+    return causes
+
+
+def _resumed_causes(last: Attempt) -> list[str]:
+    causes = [f"{_LAST_TIME.get(last.status, last.status)} last time"]
+    if count := len(last.part_records()):
+        causes.append(f"resumes from {plural(count, 'part')}")
+    return causes

@@ -1,0 +1,85 @@
+"""`<prefix>/_runs/`: one record for each launch, with its graph and keys, followed by numbered additions."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import time
+from dataclasses import dataclass, field
+
+from marin.executor.store import records
+from marin.executor.store.storage import storage_for
+
+_FILE = re.compile(r"(\d{8}T\d{12}-[0-9a-f]{8}-[0-9a-f]{6})(?:\.(\d+))?\.json")
+
+
+@dataclass
+class Launch:
+    id: str  # <UTC time>-<series>-<random>
+    time: float
+    experiment: str  # the script's stem
+    script: str
+    scale: str | None
+    run_only: str | None
+    driver: dict
+    # In dependency order, by name: {key (None while unknown), inputs: [step names], after: [step names],
+    # parts: {step name: [part names]}, sources: [URLs], target: bool, facts}
+    steps: dict[str, dict]
+    status: str = "running"  # or done, failed, refused, interrupted; a killed driver leaves "running"
+    ended: float | None = None
+
+    @property
+    def series(self) -> str:
+        """Equal for launches of one experiment and scale. One with `--run_only` does not replace a whole one."""
+        return self.id.split("-")[1]
+
+
+@dataclass
+class Addition:
+    """What a launch learned after it began. A new object each time, so that none is rewritten."""
+
+    keys: dict[str, str] = field(default_factory=dict)
+    status: str | None = None
+    ended: float | None = None
+    chosen: dict[str, dict] = field(default_factory=dict)  # as in `Launch.steps`, for steps whose settings were chosen
+
+
+def series_of(script: str, scale: str | None, run_only: str | None) -> str:
+    return hashlib.sha256(repr((script, scale, run_only)).encode()).hexdigest()[:8]
+
+
+def new_id(series: str) -> str:
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    moment = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
+    return f"{moment}{nanoseconds // 1000:06d}-{series}-{os.urandom(3).hex()}"
+
+
+def launch_url(prefix: str, launch_id: str, addition: int | None = None) -> str:
+    return f"{prefix}/_runs/{launch_id}{'' if addition is None else f'.{addition}'}.json"
+
+
+def list_launches(prefix: str) -> dict[str, list[int]]:
+    """Launch id -> the numbers of its additions, oldest launch first."""
+    matches = [
+        match for name in sorted(storage_for(prefix).names(f"{prefix}/_runs")) if (match := _FILE.fullmatch(name))
+    ]
+    launches: dict[str, list[int]] = {match[1]: [] for match in matches if not match[2]}
+    for match in matches:
+        if match[2] and match[1] in launches:
+            launches[match[1]].append(int(match[2]))
+    return launches
+
+
+def read_launch(prefix: str, launch_id: str, additions: list[int]) -> Launch | None:
+    launch = records.load(Launch, launch_url(prefix, launch_id))
+    if launch is None:
+        return None
+    urls = [launch_url(prefix, launch_id, number) for number in sorted(additions)]
+    for addition in filter(None, storage_for(prefix).map(lambda url: records.load(Addition, url), urls)):
+        launch.steps |= addition.chosen
+        for name, key in addition.keys.items():
+            launch.steps[name]["key"] = key
+        launch.status = addition.status or launch.status
+        launch.ended = addition.ended or launch.ended
+    return launch

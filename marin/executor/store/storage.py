@@ -1,0 +1,315 @@
+"""The few operations that the store needs, on a disk or on any fsspec bucket. Paths are absolute paths or URLs."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+from marin.errors import MarinError
+from marin.overrides import loopback
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+REWRITE_SECONDS = 1.1  # GCS refuses more than one write a second to an object
+_REQUESTS_AT_ONCE = 64
+_OUTAGE_PAUSES = (1, 4, *[15] * 13)  # each well within a lease. gcsfs has already retried when we see an error
+_CHUNK = 1 << 20
+
+
+class FileInfo(NamedTuple):
+    size: int
+    crc: int | None  # CRC32C, where the storage supplies it
+    stamp: str | None  # changes whenever the file does, where the storage can tell
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    """The one spelling of a path or URL."""
+    text = str(location).removeprefix("file://").removeprefix("local://")
+    if "://" not in text:
+        return os.path.abspath(os.path.expanduser(text))
+    protocol, rest = text.split("://", 1)
+    return f"{'gs' if protocol == 'gcs' else protocol}://{rest.rstrip('/')}"
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def to_path(url: str) -> UPath:
+    from upath import UPath
+
+    return UPath(url) if is_local(url) else UPath(url, **_bucket_options(url.split("://")[0]))
+
+
+def storage_for(url: str) -> Disk | Bucket:
+    if is_local(url):
+        return _DISK
+    protocol = url.split("://")[0]
+    return _bucket(protocol, tuple(_bucket_options(protocol).items()))
+
+
+def checksum(url: str) -> int:
+    """The CRC32C of a file, by reading it."""
+    import google_crc32c
+
+    crc = 0
+    with storage_for(url).open(url) as file:
+        while chunk := file.read(_CHUNK):
+            crc = google_crc32c.extend(crc, chunk)
+    return crc
+
+
+class Disk:
+    """Calls the OS itself: fsspec's local create is not atomic, and importing it would double the time of a no-op."""
+
+    def open(self, path: str) -> IO[bytes]:
+        return open(path, "rb")
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Create the file whole, unless it exists. Returns whether this call did."""
+        temporary = self._write_beside(path, data, durable=True)
+        try:
+            os.link(temporary, path)
+        except FileExistsError:
+            return os.path.samefile(temporary, path)  # NFS reports this when it has repeated our own request
+        finally:
+            os.unlink(temporary)
+        return True
+
+    def write(self, path: str, data: bytes) -> None:
+        os.replace(self._write_beside(path, data, durable=False), path)
+
+    def _write_beside(self, path: str, data: bytes, *, durable: bool) -> str:
+        folder = os.path.dirname(path)
+        self.make_folder(folder)
+        temporary = f"{folder}/.{os.urandom(8).hex()}.tmp"
+        try:
+            with open(temporary, "xb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except BaseException:
+            self.delete(temporary)
+            raise
+        return temporary
+
+    def make_folder(self, path: str) -> None:
+        if not os.path.isdir(path):
+            os.makedirs(path, exist_ok=True)
+
+    def sync(self, path: str) -> None:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+
+    def names(self, folder: str) -> list[str]:
+        """The files and folders directly in `folder`."""
+        try:
+            return os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def info(self, path: str) -> FileInfo | None:
+        """None unless `path` is a file."""
+        return _disk_info(os.stat(path)) if os.path.isfile(path) else None
+
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        """Every file below `folder`, by relative name. Links are followed."""
+        found: dict[str, FileInfo] = {}
+        pending = [""]
+        while pending:
+            below = pending.pop()
+            # Something may be deleted while we look.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{folder}/{below}") as entries:
+                for entry in entries:
+                    with contextlib.suppress(FileNotFoundError):
+                        if entry.is_file():
+                            found[below + entry.name] = _disk_info(entry.stat())
+                        elif entry.is_dir() and not _links_upwards(entry):
+                            pending.append(f"{below}{entry.name}/")
+        return found
+
+    def glob(self, pattern: str) -> dict[str, FileInfo]:
+        import glob
+
+        return {path: info for path in glob.glob(pattern, recursive=True) if (info := self.info(path))}
+
+    def delete(self, path: str) -> None:
+        """Delete a file or a whole folder, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.isdir(path) and not os.path.islink(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
+
+    def map[T, R](self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return [function(item) for item in items]
+
+
+def _disk_info(stat: os.stat_result) -> FileInfo:
+    # The change time also moves when a tool edits a file and restores its modification time.
+    return FileInfo(stat.st_size, None, f"{stat.st_mtime_ns}:{stat.st_ctime_ns}")
+
+
+def _links_upwards(entry: os.DirEntry) -> bool:
+    if not entry.is_symlink():
+        return False
+    return (os.path.realpath(os.path.dirname(entry.path)) + "/").startswith(os.path.realpath(entry.path) + "/")
+
+
+class Bucket:
+    """The same operations through fsspec, with no cached listing, and patient with outages."""
+
+    def __init__(self, protocol: str, options: dict[str, Any]) -> None:
+        import fsspec
+
+        try:
+            self._fs = fsspec.filesystem(protocol, **options)
+        except (ImportError, ValueError) as error:
+            raise MarinError(f"Cannot open {protocol}:// locations: {error}") from error
+        self._protocol = protocol
+        self._written: dict[str, float] = {}
+
+    def _request(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for pause in _OUTAGE_PAUSES:
+            try:
+                return operation(*args, **kwargs)
+            except Exception as error:
+                if not self._is_transient(error):
+                    raise
+                time.sleep(pause)
+        return operation(*args, **kwargs)
+
+    def _is_transient(self, error: Exception) -> bool:
+        if self._protocol != "gs":
+            return False
+        from gcsfs.retry import is_retriable
+
+        return is_retriable(error) or isinstance(error, TimeoutError)
+
+    def open(self, path: str) -> IO[bytes]:
+        return self._request(self._fs.open, path, "rb")
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return self._request(self._fs.cat_file, path)
+        except FileNotFoundError:
+            return None
+
+    def create(self, path: str, data: bytes) -> bool:
+        try:
+            self._request(self._fs.pipe_file, path, data, mode="create")
+        except FileExistsError:
+            return self.read(path) == data  # the reply to our own create was lost, and the client tried again
+        return True
+
+    def write(self, path: str, data: bytes) -> None:
+        if path in self._written:
+            time.sleep(max(0.0, self._written[path] + REWRITE_SECONDS - time.monotonic()))
+        self._request(self._fs.pipe_file, path, data)
+        self._written[path] = time.monotonic()
+
+    def make_folder(self, path: str) -> None:
+        """Buckets have no folders."""
+
+    def sync(self, path: str) -> None:
+        """An object is durable once it is visible."""
+
+    def names(self, folder: str) -> list[str]:
+        base = self._fs._strip_protocol(folder).rstrip("/") + "/"
+        paths = (entry["name"] for entry in self._list(folder, recursive=False))
+        return [name for path in paths if path.startswith(base) and (name := path[len(base) :].rstrip("/"))]
+
+    def files(self, folder: str) -> dict[str, FileInfo]:
+        base = self._fs._strip_protocol(folder).rstrip("/") + "/"
+        return {
+            entry["name"][len(base) :]: _bucket_info(entry)
+            for entry in self._list(folder, recursive=True)
+            if entry["name"].startswith(base) and _is_file(entry)
+        }
+
+    def _list(self, folder: str, *, recursive: bool) -> list[dict]:
+        try:
+            if self._protocol == "gs":
+                return self._request(self._list_gcs, folder, recursive)
+            if recursive:
+                return list(self._fs.find(folder, detail=True).values())
+            return self._fs.ls(folder, detail=True)
+        except FileNotFoundError:
+            return []
+
+    def _list_gcs(self, folder: str, recursive: bool) -> list[dict]:
+        # gcsfs's `ls` and `find` follow an empty listing with more requests, in case the path names a file.
+        from fsspec.asyn import sync
+
+        path = self._fs._strip_protocol(folder)
+        objects, folders = sync(self._fs.loop, self._fs._do_list_objects, path, delimiter="" if recursive else "/")
+        bucket = path.split("/")[0]
+        return [*objects, *({"name": f"{bucket}/{name}", "type": "directory"} for name in folders)]
+
+    def info(self, path: str) -> FileInfo | None:
+        try:
+            entry = self._request(self._fs.info, path)
+        except FileNotFoundError:
+            return None
+        return _bucket_info(entry) if _is_file(entry) else None
+
+    def glob(self, pattern: str) -> dict[str, FileInfo]:
+        entries = self._request(self._fs.glob, pattern, detail=True)
+        return {
+            name if "://" in name else f"{self._protocol}://{name.lstrip('/')}": _bucket_info(entry)
+            for name, entry in entries.items()
+            if _is_file(entry)
+        }
+
+    def delete(self, path: str) -> None:
+        self.map(self._delete_file, [f"{path}/{name}" for name in self.files(path)] or [path])
+
+    def _delete_file(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._request(self._fs.rm_file, path)
+
+    def map[T, R](self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Apply `function` to many items at once, so that their requests share one round trip's wait."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(function, items))
+
+
+def _is_file(entry: dict) -> bool:
+    return entry["type"] == "file" and not entry["name"].endswith("/")
+
+
+def _bucket_info(entry: dict) -> FileInfo:
+    crc = int.from_bytes(base64.b64decode(entry["crc32c"]), "big") if entry.get("crc32c") else None
+    stamp = entry.get("generation") or entry.get("ETag") or entry.get("mtime")
+    return FileInfo(int(entry.get("size") or 0), crc, str(stamp) if stamp else None)
+
+
+def _bucket_options(protocol: str) -> dict[str, Any]:
+    # fsspec would hand this option to its HTTP client, which does not know it.
+    uncached = {} if protocol.startswith("http") else {"use_listings_cache": False}
+    return uncached | loopback.storage_options(protocol)
+
+
+@functools.cache
+def _bucket(protocol: str, options: tuple[tuple[str, Any], ...]) -> Bucket:
+    return Bucket(protocol, dict(options))
+
+
+_DISK = Disk()

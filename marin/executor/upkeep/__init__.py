@@ -1,0 +1,1 @@
+"""Looking after a store: finding, tracing, verifying and deleting results."""

@@ -1,0 +1,236 @@
+"""Finds results by the names that people type, and describes them."""
+
+import difflib
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from marin.errors import MarinError
+from marin.executor.planning.keys import explain, watched_differences
+from marin.executor.step import check_name
+from marin.executor.store import records
+from marin.executor.store.content import Content
+from marin.executor.store.entry import Attempt, Entry
+from marin.executor.store.launches import list_launches, read_launch
+from marin.executor.store.storage import absolute, is_local
+from marin.executor.store.store import Store
+
+SHORT_KEY = 8
+
+_BELOW_PREFIX = re.compile(r"(.+?)/([0-9a-f]{32})(/.*)?")
+
+
+def label_of(name: str, key: str) -> str:
+    return f"{name}:{key[:SHORT_KEY]}"
+
+
+def split_target(store: Store, target: str) -> tuple[str, str]:
+    """The name and the start of the key (or "") in `NAME`, `NAME:KEY`, or a path inside a result."""
+    location = absolute(target)
+    if is_local(location):  # through links, as the prefix is, but not through one that a step made inside its result
+        location = re.sub(r".+?/[0-9a-f]{32}", lambda match: os.path.realpath(match[0]), location, count=1)
+    if location.startswith(store.prefix + "/") and (match := _BELOW_PREFIX.fullmatch(location, len(store.prefix) + 1)):
+        return match[1], match[2]
+    name, _, key = target.partition(":")
+    check_name(name.rstrip("/"), "step")
+    return name.rstrip("/"), key
+
+
+def find_all(store: Store, target: str) -> list[Entry]:
+    """Every key that the target could mean, oldest first. At least one."""
+    name, key = split_target(store, target)
+    entries = store.entries(name)
+    if not entries:
+        names = store.names()
+        close = [other for other in names if f"/{name}/" in f"/{other}/"] or difflib.get_close_matches(name, names, n=1)
+        hint = f"Did you mean {' or '.join(close[:4])}?" if close else "`marin ls` lists them."
+        raise MarinError(f"{store.prefix} has no step named {name}. {hint}")
+    matching = [entry for entry in entries if entry.key.startswith(key)]
+    if not matching:
+        raise MarinError(f"{name} has no key that starts with {key}. It has {_keys(entries)}.")
+    return matching
+
+
+def find(store: Store, target: str) -> Entry:
+    """A bare name means the key that the latest launch gave that step."""
+    name, key = split_target(store, target)
+    if not key and (binding := store.bindings().get(name)):
+        return store.entry(binding.name, binding.key)
+    if not key and (current := store.current(name)):
+        return current
+    entries = find_all(store, target)
+    if len(entries) > 1:
+        raise MarinError(f"{target} could be any of {_keys(entries)}. Give more of the key.")
+    return entries[0]
+
+
+def _keys(entries: list[Entry]) -> str:
+    return ", ".join(entry.key[:SHORT_KEY] for entry in entries)
+
+
+def matcher(pattern: str) -> Callable[[str], object]:
+    try:
+        return re.compile(pattern).search
+    except re.error as error:
+        raise MarinError(f"{pattern!r} is not a regular expression: {error}.") from None
+
+
+def all_entries(store: Store, pattern: str = "") -> list[Entry]:
+    """Every key of every step whose name matches, by name and then oldest first."""
+    names = list(filter(matcher(pattern), store.names()))
+    entries = [entry for entries in store.storage.map(store.entries, names) for entry in entries]
+    attempts = [attempt for entry in entries for attempt in entry.attempts]
+    store.storage.map(lambda attempt: (attempt.start, attempt.end), attempts)  # read here, where the reads overlap
+    return entries
+
+
+def current_entries(store: Store, entries: Iterable[Entry]) -> list[Entry]:
+    """For each name, the one that `find` would pick, without reading the launches again for each."""
+    by_name: dict[str, dict[str, Entry]] = {}
+    for entry in entries:
+        by_name.setdefault(entry.name, {})[entry.key] = entry
+    launched = launched_keys(store, by_name)
+    return [keys.get(launched.get(name) or "") or list(keys.values())[-1] for name, keys in by_name.items()]
+
+
+def launched_keys(store: Store, names: Iterable[str]) -> dict[str, str | None]:
+    """The key that the latest launch with each of these steps gave it, or None if it has not got that far."""
+    launched: dict[str, str | None] = {}
+    wanted = set(names)
+    for launch_id, additions in reversed(list_launches(store.prefix).items()):
+        if wanted <= launched.keys():
+            break
+        if launch := read_launch(store.prefix, launch_id, additions):
+            launched = {name: step["key"] for name, step in launch.steps.items()} | launched
+    return launched
+
+
+def shown_attempt(entry: Entry) -> Attempt:
+    """The result, or failing that the last attempt."""
+    return entry.result or entry.attempts[-1]
+
+
+def attempt_state(attempt: Attempt) -> str:
+    if attempt.gone:
+        return "deleted"
+    if attempt.end:
+        return attempt.status
+    if attempt.known_dead:
+        return "lost"
+    if attempt.seconds_silent > attempt.start.lease:
+        return "silent"
+    return "queued" if attempt.beat and attempt.beat.waiting_for else "running"
+
+
+def size_of(content: Content) -> int:
+    return sum(size for size, _ in content.manifest.values()) + sum(map(size_of, content.parts.values()))
+
+
+def summary(entry: Entry) -> dict[str, Any]:
+    last, result = entry.attempts[-1], entry.result
+    usable = result if result and not result.gone else None
+    stored = usable or (None if last.gone else last)
+    return {
+        "name": entry.name,
+        "key": entry.key,
+        "state": attempt_state(usable if usable and last.end else last),  # a failed rerun leaves the result standing
+        "bytes": size_of(stored.content) if stored else 0,
+        "time": last.end.time if last.end else last.start.time,
+        "gpu_hours": sum(attempt.gpu_hours for attempt in entry.attempts),
+        "pinned": entry.pinned,
+        "digest": result.end.digest if result and result.end else None,
+        "path": usable.url if usable else None,
+    }
+
+
+def details(entry: Entry) -> dict[str, Any]:
+    shown = shown_attempt(entry)
+    start = shown.start
+    pin_record = records.load(records.Note, f"{entry.url}/pin") if entry.pinned else None
+    return {
+        **summary(entry),
+        "pin_note": pin_record.text if pin_record else None,
+        "version": start.identity["version"],
+        "config": start.identity["config"],
+        "unhashed": start.identity["unhashed"],
+        "inputs": start.inputs,
+        "after": start.after,
+        "facts": start.facts,
+        "resources": start.resources,
+        "environment": start.environment,
+        "parts": {} if shown.gone else {name: part.url for name, part in shown.content.parts.items()},
+        "attempts": [_attempt_details(attempt) for attempt in entry.attempts],
+    }
+
+
+def _attempt_details(attempt: Attempt) -> dict[str, Any]:
+    beat = None if attempt.end else attempt.beat
+    return {
+        "number": attempt.number,
+        "run": attempt.run,
+        "state": attempt_state(attempt),
+        "time": attempt.start.time,
+        "seconds": attempt.seconds,
+        "lost_seconds": attempt.end.lost_seconds if attempt.end else 0.0,
+        "gpu_hours": attempt.gpu_hours,
+        "host": attempt.start.owner.get("host"),
+        "progress": beat and {"done": beat.done, "total": beat.total, **beat.figures},
+        "error": attempt.end and attempt.end.error,
+        "logs": attempt.logs_url,
+    }
+
+
+def compare(old: Entry, new: Entry) -> dict[str, Any]:
+    """Why two results differ, and in which files. `files` is None unless both have finished."""
+    before, after = shown_attempt(old).start.identity, shown_attempt(new).start.identity
+    files = None
+    if old.result and new.result:
+        was, now = _flat_manifest(old.result.content), _flat_manifest(new.result.content)
+        files = {
+            name: "added" if name not in was else "removed" if name not in now else "changed"
+            for name in sorted(was.keys() | now.keys())
+            if was.get(name) != now.get(name)
+        }
+    return {
+        "old": {"name": old.name, "key": old.key},
+        "new": {"name": new.name, "key": new.key},
+        "causes": explain(before, after),
+        "outside_key": watched_differences(before, after),
+        "files": files,
+    }
+
+
+def _flat_manifest(content: Content) -> dict[str, Any]:
+    in_parts = {
+        f"[{part}]/{name}": item for part, inner in content.parts.items() for name, item in inner.manifest.items()
+    }
+    return {**content.manifest, **in_parts}
+
+
+def pin(entry: Entry, note: str = "") -> None:
+    """Pin first and look second, the reverse of gc's order, so that one of the two sees the other."""
+    entry.pin(note)
+    if entry.reread().attempts[-1].gone:
+        entry.unpin()
+        raise MarinError(f"{label_of(entry.name, entry.key)} has been deleted, so there is nothing to pin.")
+
+
+def cancel(entry: Entry, *, wait: bool, poll_seconds: float = 0.5) -> str:
+    """Ask the running attempt to stop, and return its state. One that nobody answers for is closed."""
+    attempt = entry.attempts[-1]
+    if attempt.end:
+        raise MarinError(f"{label_of(entry.name, entry.key)} is not running: it is {attempt_state(attempt)}.")
+    attempt.cancel()
+    sequence, heard = None, time.monotonic()
+    while not (attempt := entry.reread().attempt(attempt.number)).end:
+        if attempt.beat and attempt.beat.sequence != sequence:
+            sequence, heard = attempt.beat.sequence, time.monotonic()
+        if attempt.known_dead or time.monotonic() - heard > attempt.start.lease:
+            attempt.close("cancelled", "cancelled, and its owner did not answer")
+        elif wait:
+            time.sleep(poll_seconds)
+        else:
+            return "asked to stop"
+    return attempt.status

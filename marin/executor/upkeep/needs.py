@@ -1,0 +1,127 @@
+"""Which stored results something still needs, and why. The garbage collector deletes only what is left."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from marin.executor.store.entry import Attempt, Entry
+from marin.executor.store.launches import Launch
+from marin.executor.store.processes import has_died
+from marin.executor.store.store import Store
+from marin.executor.upkeep.catalog import label_of
+
+DAY = 24 * 3600
+# A driver that was killed on another host leaves its launch "running" for good.
+ABANDONED_AFTER_DAYS = 30
+
+Place = tuple[str, str]  # a step's name and key
+
+
+class Need(NamedTuple):
+    reason: str
+    every_run: bool  # also the runs that a `--rerun` has replaced, which something may still be reading
+
+
+def find_needs(
+    store: Store, entries: Mapping[Place, Entry], launches: list[Launch], keep_days: float, named: Collection[Place]
+) -> dict[Place, Need]:
+    """`named` are the costly runs that the user has given up."""
+    needs = _Needs(entries)
+    live = [attempt for entry in entries.values() for attempt in entry.attempts[-1:] if _is_live(attempt)]
+    for attempt in live:
+        needs.add_with_inputs(attempt.entry, "running", "which is running")
+    for entry in entries.values():
+        if entry.pinned:
+            needs.add_with_inputs(entry, "pinned", "which is pinned and unfinished")
+    for binding in store.bindings().values():
+        if kept := entries.get((binding.name, binding.key)):
+            needs.add_with_inputs(kept, f"--keep bound {binding.step} to it", "which --keep has bound")
+
+    busy = {attempt.start.launch for attempt in live}
+    for launch, need in _launches_that_count(launches, busy, keep_days):
+        needs.add_launch(launch, need)
+
+    for place, entry in entries.items():
+        if entry.unfinished and entry.costly and (place not in named or place in needs.found):
+            needs.add_inputs(entry.unfinished, "which is costly and unfinished")
+    needs.add_predecessors(place for place, entry in entries.items() if entry.costly and place not in named)
+    return needs.found
+
+
+def _is_live(attempt: Attempt) -> bool:
+    """Silence is not enough to call it dead: that would trust this host's clock."""
+    return attempt.end is None and not attempt.known_dead and not attempt.gone
+
+
+def _launches_that_count(launches: list[Launch], busy: set[str], keep_days: float) -> Iterable[tuple[Launch, Need]]:
+    latest = {launch.series: launch for launch in launches}
+    # A launch that stopped early never learned some keys, so it does not speak for the whole experiment.
+    latest_done = {launch.series: launch for launch in launches if launch.status == "done"}
+    finished_whole: set[tuple[str, str | None]] = set()
+    for launch in reversed(launches):
+        experiment = launch.script, launch.scale
+        overtaken = experiment in finished_whole  # so an old `--run_only` does not keep its results for ever
+        if launch.status == "done" and launch.run_only is None:
+            finished_whole.add(experiment)
+        days = (time.time() - (launch.ended or launch.time)) / DAY
+        title = f"{launch.experiment} ({launch.scale})" if launch.scale else launch.experiment
+        alive = launch.status == "running" and not has_died(launch.driver)
+        if launch.id in busy or (alive and days < ABANDONED_AFTER_DAYS):
+            yield launch, Need(f"a launch of {title} is running", every_run=True)
+        elif launch is latest[launch.series] and not overtaken:
+            yield launch, Need(f"the latest launch of {title}", every_run=False)
+        elif launch is latest_done.get(launch.series) and not overtaken:
+            yield launch, Need(f"the latest finished launch of {title}", every_run=False)
+        elif days < keep_days:
+            yield launch, Need(f"a launch of {title} in the last {keep_days:g} days", every_run=False)
+
+
+class _Needs:
+    def __init__(self, entries: Mapping[Place, Entry]) -> None:
+        self.found: dict[Place, Need] = {}
+        self._entries = entries
+        self._by_name: dict[str, list[Place]] = {}
+        self._by_launch: dict[str, list[Place]] = {}
+        for place, entry in entries.items():
+            self._by_name.setdefault(entry.name, []).append(place)
+            for attempt in entry.attempts:
+                self._by_launch.setdefault(attempt.start.launch, []).append(place)
+
+    def add(self, place: Place, need: Need) -> None:
+        known = self.found.get(place)
+        if place in self._entries and (known is None or need.every_run > known.every_run):
+            self.found[place] = need
+
+    def add_with_inputs(self, entry: Entry, reason: str, clause: str) -> None:
+        self.add((entry.name, entry.key), Need(reason, every_run=True))
+        if entry.unfinished:
+            self.add_inputs(entry.unfinished, clause)
+
+    def add_inputs(self, attempt: Attempt, clause: str) -> None:
+        reader = label_of(attempt.entry.name, attempt.entry.key)
+        for ref in attempt.start.inputs.values():
+            if "step" in ref:
+                self.add((ref["step"], ref["key"]), Need(f"an input of {reader}, {clause}", every_run=True))
+
+    def add_launch(self, launch: Launch, need: Need) -> None:
+        for name, step in launch.steps.items():
+            if step["key"]:
+                self.add((step.get("stored_as") or name, step["key"]), need)
+            elif need.every_run:  # it is still running, and may yet arrive at any stored key of this step
+                for place in self._by_name.get(name, ()):
+                    self.add(place, need)
+        for place in self._by_launch.get(launch.id, ()):
+            self.add(place, need)
+
+    def add_predecessors(self, also: Iterable[Place]) -> None:
+        """What a run started `after` can be read through its result, as a report reads the hero's forecast."""
+        queue = list(dict.fromkeys([*self.found, *also]))
+        seen = set(queue)
+        for place in queue:
+            for attempt in self._entries[place].attempts:
+                for ref in () if attempt.gone else attempt.start.after.values():
+                    before = (ref["step"], ref["key"])
+                    self.add(before, Need(f"{label_of(*place)} started after it", every_run=True))
+                    if before in self._entries and before not in seen:
+                        seen.add(before)
+                        queue.append(before)

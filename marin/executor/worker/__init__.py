@@ -1,0 +1,1 @@
+"""Running one attempt of a step, under a lease, and committing what it writes."""

@@ -1,0 +1,64 @@
+"""What a driver hands to a worker for one attempt, and what comes of running a step's function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from marin.errors import MarinError
+from marin.executor.fingerprint.check import CodeCheck
+from marin.executor.step import Resources
+from marin.executor.store.content import Content
+from marin.executor.store.records import End, Status
+from marin.executor.store.sources import SourceContent
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything but the step's function and config, which only the process that calls them unpacks."""
+
+    prefix: str
+    name: str
+    key: str
+    number: int  # the attempt to claim
+    run: int  # the run that it continues, or `number`
+    rerun: bool
+    launch: str
+    launched_at: float
+    experiment: str
+    identity: dict
+    nameless_key: str
+    code_check: CodeCheck
+    inputs: dict[str, dict]
+    after: dict[str, dict]
+    contents: list[Content]  # of its inputs
+    expected: End | None  # for a rebuild, the result that it must reproduce
+    resources: Resources
+    retries: int
+    watchdog: float | None
+    facts: dict[str, Any]
+    lease: float
+    driver: dict | None
+    git: dict | None
+
+    @property
+    def url(self) -> str:
+        return f"{self.prefix}/{self.name}/{self.key}/{self.number}"
+
+    def require_unchanged_inputs(self) -> None:
+        for content in self.contents:
+            if isinstance(content, SourceContent):
+                content.require_unchanged()
+            elif edits := content.edits(self.launched_at):
+                raise MarinError(
+                    f"In its input {content.url}, {edits[0]} after it was published. Steps must only read inputs."
+                )
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Status
+    error: str | None = None
+    traceback: str | None = None
+    warnings: tuple[str, ...] = ()
+    pruned: frozenset[str] = field(default_factory=frozenset)  # parts that leave the result, but still have records

@@ -1,0 +1,1 @@
+"""What Marin overrides in its dependencies: one module for each, with the reason."""
