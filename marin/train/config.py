@@ -11,7 +11,7 @@ from marin.basics.number_checks import is_count
 from marin.data import Mixture
 from marin.errors import MarinError
 from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Optimizer, OptimizerConfig
-from marin.train.cards import CARDS
+from marin.train.cards import card_named
 
 EVALUATIONS = 20
 # What starting, an evaluation or a save may take beyond the watchdog's limit: they compile, or move terabytes.
@@ -65,12 +65,12 @@ class Operation:
     def __post_init__(self) -> None:
         splits = self.microbatch_tokens is None or is_count(self.microbatch_tokens)
         _require(splits, "microbatch_tokens", self.microbatch_tokens, "a whole number above 0, or None")
-        _require(self.card in CARDS, "card", self.card, f"one of {', '.join(CARDS)}")
+        object.__setattr__(self, "card", card_named(self.card).name)
         _require(0 < self.utilisation <= 1, "utilisation", self.utilisation, "above 0 and at most 1")
 
     @property
     def flops_per_gpu_hour(self) -> float:
-        return CARDS[self.card].peak_flops * self.utilisation * 3600
+        return card_named(self.card).peak_flops * self.utilisation * 3600
 
     @property
     def devices(self) -> int:

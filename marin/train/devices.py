@@ -21,7 +21,7 @@ from marin.model.levanter.declared import AnyModel
 from marin.model.levanter_kernels import RAGGED_XLA_FLAGS
 from marin.model.sharding import build_mesh
 from marin.overrides.tensorstore import follow_emulator
-from marin.train.cards import CARDS
+from marin.train.cards import card_named
 from marin.train.config import SLOW_SECONDS, Operation
 from marin.train.own_code import admit_parts
 
@@ -59,7 +59,7 @@ def gpu_environment(operation: Operation) -> dict[str, str]:
         without = ["--xla_gpu_enable_command_buffer=", "--xla_gpu_enable_latency_hiding_scheduler=false"]
         flags = [*RAGGED_XLA_FLAGS, *without]
     # JAX would take only three quarters of a card, and preflight counts on more.
-    share = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", str(CARDS[operation.card].usable))
+    share = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", str(card_named(operation.card).usable))
     return {
         "XLA_FLAGS": " ".join([*flags, *os.environ.get("XLA_FLAGS", "").split()]),
         "XLA_PYTHON_CLIENT_MEM_FRACTION": share,

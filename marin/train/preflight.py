@@ -10,7 +10,7 @@ from marin import ExecutorStep, MarinError
 from marin.basics.formatting import byte_size, table
 from marin.executor.planning.graph import Node, build_graph
 from marin.model import ModelConfig
-from marin.train.cards import CARDS
+from marin.train.cards import card_named
 from marin.train.config import RunSpec, TrainConfig
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def _row(step: ExecutorStep, footprint: Footprint, permanent: int) -> list[str]:
     operation = step.config.operation
     card, days, utilisation = "CPU", "-", "-"
     if operation.resources.gpu:
-        card = f"{operation.card} {byte_size(CARDS[operation.card].memory_bytes)}"
+        card = f"{operation.card} {byte_size(card_named(operation.card).memory_bytes)}"
         days, utilisation = f"{step.facts['days']:.3g}", f"{operation.utilisation:.1%}"
     mesh = f"{operation.domains} x {operation.devices // operation.domains}"
     # The last checkpoint takes the place of a rolling one.
@@ -99,7 +99,7 @@ def _row(step: ExecutorStep, footprint: Footprint, permanent: int) -> list[str]:
 
 
 def _usable_bytes(run: RunSpec) -> float:
-    card = CARDS[run.operation.card]
+    card = card_named(run.operation.card)
     return card.usable * card.memory_bytes
 
 

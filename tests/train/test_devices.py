@@ -45,5 +45,5 @@ def test_the_ragged_all_to_all_gets_its_flags_and_the_users_come_last(monkeypatc
     rack = gpu_environment(Operation(resources=Resources(gpu=4, nodes=16), kernels=Kernels.for_gpu(), card="GB200"))
     assert "ragged_all_to_all" in rack["XLA_FLAGS"]
     assert rack["XLA_FLAGS"].endswith(" --mine")
-    assert rack["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.82"
+    assert rack["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.75"
     assert gpu_environment(Operation(resources=Resources(gpu=1), kernels=Kernels.for_gpu()))["XLA_FLAGS"] == "--mine"
