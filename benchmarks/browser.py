@@ -25,7 +25,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
-from data_browser.viewers.records import ROWS
+from data_browser.viewers.rows import ROWS
 from marin import Context, ExecutorStep, Input, run_steps
 from marin.basics.formatting import table
 from marin.executor import Store

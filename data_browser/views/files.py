@@ -8,7 +8,7 @@ from typing import Any
 from data_browser.store import UNREADABLE, ConfinedStore, NotFound, why_unreadable
 from data_browser.viewers.checkpoints import MANIFEST, view_checkpoint
 from data_browser.viewers.paging import Window, take_page
-from data_browser.viewers.records import view_file
+from data_browser.viewers.rows import view_file
 from data_browser.visit import Shown, Visit
 from marin import MarinError
 from marin.executor import Attempt

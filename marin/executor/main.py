@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from marin.errors import MarinError
-from marin.executor.driver.launching import BACKENDS, Settings, launch
+from marin.executor.driver.driver import BACKENDS, Settings, launch
 from marin.executor.driver.outcome import Outcome, StepsFailed
 from marin.executor.options import options_type, parse_options
 from marin.executor.step import ExecutorStep

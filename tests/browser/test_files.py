@@ -13,7 +13,7 @@ import zstandard
 
 from data_browser.viewers import paging
 from data_browser.viewers.paging import Window
-from data_browser.viewers.records import view_file
+from data_browser.viewers.rows import view_file
 from marin.executor.store.storage import to_path
 from tests.browser.outputs import launch, stored, writing
 

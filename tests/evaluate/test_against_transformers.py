@@ -17,7 +17,7 @@ from marin.data.stored.arrays import read_array
 from marin.evaluate import evaluate, read_scores
 from marin.train import open_model
 from tests.data.corpora import write_source
-from tests.data.test_tasks import QUIZ, write_task
+from tests.data.tasks.test_tasks import QUIZ, write_task
 
 pytestmark = [pytest.mark.optional, pytest.mark.slow, pytest.mark.timeout(3600)]
 

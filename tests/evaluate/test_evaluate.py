@@ -15,7 +15,7 @@ from marin.data.tokens.step import tokenize_evaluation
 from marin.evaluate import evaluate, read_scores
 from marin.train import checkpoint, open_model, pretrain, read_run
 from tests.data.corpora import texts_of, write_source
-from tests.data.test_tasks import write_task
+from tests.data.tasks.test_tasks import write_task
 from tests.model.open_folders import cross_entropy, packed_logits, random_tensors, write_model
 
 CONTEXT, BOS, EOS = 16, 0, 1

@@ -11,7 +11,7 @@ from upath import UPath
 
 from marin import Context
 from marin.data.reading.formats import READERS, BadRecord, Request, missing_field
-from marin.data.reading.pieces import Piece, cut, needs_unpacking
+from marin.data.reading.pieces import FilePiece, cut, needs_unpacking
 from marin.data.reading.streams import copy_as_utf8, format_of, framed, open_bytes
 from marin.data.spec import MEGABYTE
 from marin.data.stored.documents import Document, write_documents
@@ -47,7 +47,7 @@ class _Tally:
 def ingest(config: "ReadConfig", ctx: Context) -> None:
     files = without_litter(config.files.files)
     sizes = fetch_all(lambda file: file.stat().st_size, files)
-    pieces = [Piece(f, f, config.format or format_of(str(f)), size) for f, size in zip(files, sizes, strict=True)]
+    pieces = [FilePiece(f, f, config.format or format_of(str(f)), size) for f, size in zip(files, sizes, strict=True)]
 
     shards, total, results = [], _Tally(), dict(_read_all(config, pieces, ctx))
     for part, summary in results.items():
@@ -78,7 +78,7 @@ def without_litter(files: list[UPath]) -> list[UPath]:
     return [file for file in files if not any(name.startswith(_LITTER) for name in file.parts[shared:])] or files
 
 
-def _read_all(config: "ReadConfig", files: list[Piece], ctx: Context) -> list[tuple[str, Json]]:
+def _read_all(config: "ReadConfig", files: list[FilePiece], ctx: Context) -> list[tuple[str, Json]]:
     """Each task's part and summary, in the order of the files."""
     shard_bytes, total = int(config.shard_megabytes * MEGABYTE), sum(file.size for file in files)
     at_once = _DOWNLOADS_AT_ONCE.get(files[0].file.protocol)
@@ -89,7 +89,7 @@ def _read_all(config: "ReadConfig", files: list[Piece], ctx: Context) -> list[tu
         for file, (part, summary) in zip(packed, map_shards(ctx, _unpack, packed, _UNPACKED, at_once), strict=True)
     }
 
-    def divide(file: Piece) -> list[Piece]:
+    def divide(file: FilePiece) -> list[FilePiece]:
         return cut(unpacked.get(file, file), shard_bytes, _request(config), guess=file in large)
 
     tasks = _gather([piece for pieces in fetch_all(divide, files) for piece in pieces], shard_bytes)
@@ -108,15 +108,15 @@ def _read_all(config: "ReadConfig", files: list[Piece], ctx: Context) -> list[tu
     ]
 
 
-def _unpack(piece: Piece, folder: UPath) -> Json:
+def _unpack(piece: FilePiece, folder: UPath) -> Json:
     with open_bytes(piece.file, str(piece.original)) as packed, (folder / _UNPACKED).open("wb") as plain:
         copy_as_utf8(packed, plain)
         return {"bytes": plain.tell()}
 
 
-def _gather(pieces: list[Piece], shard_bytes: int) -> list[list[Piece]]:
+def _gather(pieces: list[FilePiece], shard_bytes: int) -> list[list[FilePiece]]:
     """Small files share a task. Only the files decide, so the shards do not depend on the workers."""
-    tasks: list[list[Piece]] = []
+    tasks: list[list[FilePiece]] = []
     room = -1
     for piece in pieces:
         size = piece.size if piece.end is None else shard_bytes + 1
@@ -128,7 +128,7 @@ def _gather(pieces: list[Piece], shard_bytes: int) -> list[list[Piece]]:
     return tasks
 
 
-def _read_pieces(task: tuple["ReadConfig", list[Piece]], folder: UPath) -> Json:
+def _read_pieces(task: tuple["ReadConfig", list[FilePiece]], folder: UPath) -> Json:
     """Gives nothing for a guessed range that cannot be read."""
     config, pieces = task
     tally = _Tally()
@@ -145,7 +145,7 @@ def _request(config: "ReadConfig") -> Request:
     return Request(fields, int(config.max_document_megabytes * MEGABYTE))
 
 
-def _documents(piece: Piece, config: "ReadConfig", tally: _Tally) -> Iterator[Document]:
+def _documents(piece: FilePiece, config: "ReadConfig", tally: _Tally) -> Iterator[Document]:
     request = _request(config)
     with open_bytes(piece.file, str(piece.original)) as stream:
         if piece.frame:
@@ -164,7 +164,7 @@ def _documents(piece: Piece, config: "ReadConfig", tally: _Tally) -> Iterator[Do
                 yield document
 
 
-def _skip_or_fail(bad: BadRecord, piece: Piece, line: int, allowed: int, tally: _Tally) -> None:
+def _skip_or_fail(bad: BadRecord, piece: FilePiece, line: int, allowed: int, tally: _Tally) -> None:
     tally.skipped += 1
     if bad.fatal or tally.skipped > allowed:
         remedy = "" if bad.fatal else f" Fix it, or let the source skip more with `max_bad_records` (now {allowed})."

@@ -20,7 +20,7 @@ _FIRST_KEY = re.compile(rb'\{\s*("[^"\\]*")\s*:')
 
 
 @dataclass(frozen=True)
-class Piece:
+class FilePiece:
     """The records of `file` that start in a range of bytes. `original` is the file as the user knows it.
 
     With a `frame`, the range is a guess, and is read as a file of its own between those two strings of bytes.
@@ -48,7 +48,7 @@ class Piece:
             return stream.read(CHUNK_BYTES)
 
 
-def needs_unpacking(piece: Piece, shard_bytes: int) -> bool:
+def needs_unpacking(piece: FilePiece, shard_bytes: int) -> bool:
     """Whether a file is worth cutting, but must first be made plain UTF-8."""
     if piece.format not in ("json", "csv"):
         return False
@@ -57,7 +57,7 @@ def needs_unpacking(piece: Piece, shard_bytes: int) -> bool:
     return piece.size > shard_bytes and not is_utf8(piece.read(0))
 
 
-def cut(piece: Piece, shard_bytes: int, request: Request, *, guess: bool) -> list[Piece]:
+def cut(piece: FilePiece, shard_bytes: int, request: Request, *, guess: bool) -> list[FilePiece]:
     """The piece in ranges of about `shard_bytes`, or whole if it cannot be cut."""
     if piece.size <= shard_bytes or piece.format == "text" or compression_of(piece.file.name):
         return [piece]
@@ -72,7 +72,7 @@ def cut(piece: Piece, shard_bytes: int, request: Request, *, guess: bool) -> lis
     return [dataclasses.replace(piece, start=start, end=end) for start, end in itertools.pairwise(offsets)]
 
 
-def _cut_csv(piece: Piece, offsets: list[int], head: bytes, request: Request) -> list[Piece]:
+def _cut_csv(piece: FilePiece, offsets: list[int], head: bytes, request: Request) -> list[FilePiece]:
     """At line ends that follow an even number of quotes."""
     with open_bytes(piece.file, str(piece.original)) as stream:
         lines = csv_header_lines(stream, request)
@@ -97,7 +97,7 @@ def _cut_csv(piece: Piece, offsets: list[int], head: bytes, request: Request) ->
     return _framed(piece, list(fetch_all(row_start, list(zip(inner, counts, strict=True)))), header, b"")
 
 
-def _cut_json(piece: Piece, offsets: list[int], head: bytes) -> list[Piece]:
+def _cut_json(piece: FilePiece, offsets: list[int], head: bytes) -> list[FilePiece]:
     """Between two objects, of which the second starts with the key that the file's first one does."""
     key = _FIRST_KEY.search(head)
     if not key:
@@ -112,7 +112,7 @@ def _cut_json(piece: Piece, offsets: list[int], head: bytes) -> list[Piece]:
     return _framed(piece, list(fetch_all(object_start, offsets[1:-1])), *brackets)
 
 
-def _framed(piece: Piece, starts: list[int | None], opening: bytes, closing: bytes) -> list[Piece]:
+def _framed(piece: FilePiece, starts: list[int | None], opening: bytes, closing: bytes) -> list[FilePiece]:
     pieces = []
     for start, end in itertools.pairwise(sorted({0, *filter(None, starts), piece.size})):
         frame = (opening if start else b"", closing if end < piece.size else b"")

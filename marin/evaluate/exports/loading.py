@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from upath import UPath
 
     from marin.evaluate.generation import TextModel
-    from marin.executor.store.records import Part
+    from marin.executor.store.records import PartRecord
 
 CONFIG_FILE = "config.json"
 OWN_LAYOUT = "marin"  # the `model_type` of an export that is not in Hugging Face's layout
@@ -58,7 +58,7 @@ def load_export(folder: str | os.PathLike[str] | UPath | Input, *, parts: Sequen
     return load_here(model, path, tokenizer, *markers, own_layout=own_layout)
 
 
-def load_checkpoint(record: RunRecord, part: Part, *, parts: Sequence[Any] = ()) -> TextModel:
+def load_checkpoint(record: RunRecord, part: PartRecord, *, parts: Sequence[Any] = ()) -> TextModel:
     model = model_from(record.config["model"], parts)
     result = record.resolve(record.tokenizer)
     tokenizer, markers, entry = _read_tokenizer(result.path), read_tokenizer(result), record.attempt.entry

@@ -11,7 +11,7 @@ from marin.basics.stored import read_stored
 from marin.errors import MarinError
 from marin.executor import Store
 from marin.executor.store.entry import Attempt
-from marin.executor.store.records import Part
+from marin.executor.store.records import PartRecord
 from marin.train.runs import checkpoint_name, checkpoint_steps
 
 type Reference = Mapping[str, Any]  # an item of a start record's `inputs`
@@ -90,9 +90,9 @@ class RunRecord:
             chain.append(RunRecord(self.store, self.producer(chain[-1].inputs["start"])))
         return chain
 
-    def checkpoints(self) -> dict[int, tuple[RunRecord, Part]]:
+    def checkpoints(self) -> dict[int, tuple[RunRecord, PartRecord]]:
         """Those that the store still has, by step, from every phase of the run."""
-        found: dict[int, tuple[RunRecord, Part]] = {}
+        found: dict[int, tuple[RunRecord, PartRecord]] = {}
         last = self.config["stop_step"]
         for record in self.ancestry():
             entry = record.attempt.entry.reread()

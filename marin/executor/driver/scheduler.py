@@ -12,7 +12,7 @@ from marin.errors import MarinError
 from marin.executor.backends.backend import Backend, Report
 from marin.executor.driver.dispatch import Dispatcher
 from marin.executor.driver.display import Display
-from marin.executor.driver.recorder import Recorder
+from marin.executor.driver.journal import Journal
 from marin.executor.driver.watching import LeaseWatch
 from marin.executor.planning import consent
 from marin.executor.planning.graph import Node
@@ -27,12 +27,12 @@ from marin.executor.worker.worker import close_interrupted
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, recorder: Recorder, display: Display, backend: Callable[[], Backend]) -> None:
+    def __init__(self, plan: Plan, journal: Journal, display: Display, backend: Callable[[], Backend]) -> None:
         self._plan = plan
-        self._recorder = recorder
+        self._journal = journal
         self._display = display
         self._backend = backend  # starts it on the first call
-        self._dispatcher = Dispatcher(plan, recorder.launch)
+        self._dispatcher = Dispatcher(plan, journal.launch)
         self._poll_seconds = 0.2 if is_local(plan.store.prefix) else 1.0
         self._to_review = deque(node for node in plan.nodes if node.state != "cached")
         self._blockers: dict[Node, set[Node]] = {}
@@ -93,7 +93,7 @@ class Scheduler:
             if node.entry is None:
                 self._blockers[node] = set(node.unknowns)
                 return
-            self._recorder.note(node)
+            self._journal.note(node)
             if node.state == "cached":
                 self._display.cached(node)
             self._wake_dependents(node)
@@ -124,7 +124,7 @@ class Scheduler:
         nodes = [node for node in nodes if node.state == "cached"]
         if not nodes:
             return False
-        self._recorder.flush_if_missing(nodes)
+        self._journal.flush_if_missing(nodes)
         self._plan.store.storage.map(look, nodes)
         missing = [node for node in nodes if node.state != "cached"]
         for node in missing:
@@ -227,7 +227,7 @@ class Scheduler:
         else:
             if node.resumes:
                 self._plan.find_parts(node, last)
-            ours = last.start.launch == self._recorder.launch.id
+            ours = last.start.launch == self._journal.launch.id
             # Another driver's losses are not charged to us, but a bug that it has met would meet us too.
             final = node.resumes and (ours or last.status in ("failed", "cancelled"))
             if final and (problem := why_not_retry(node.entry, node.step.retries)):
@@ -272,7 +272,7 @@ class Scheduler:
     def _poll(self) -> None:
         for node in [*self._watched, *(node for node in self._jobs if node.wanted_parts - node.parts.keys())]:
             self._guarded(self._poll_node, node)
-        self._recorder.flush_now_and_then()
+        self._journal.flush_now_and_then()
 
     def _poll_node(self, node: Node) -> None:
         assert node.entry is not None

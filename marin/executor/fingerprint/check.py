@@ -13,12 +13,12 @@ class CodeCheck:
     def __init__(self, fingerprint: Fingerprint) -> None:
         self._definitions: dict[tuple[str, str], tuple[str, str]] = {}
         self._constants: dict[tuple[str, str], str] = {}
-        for node in fingerprint.nodes:
-            if node.definition:
-                module, source, name = node.definition
+        for found in fingerprint.examined:
+            if found.definition:
+                module, source, name = found.definition
                 self._definitions[module, name] = source.content_hash, source.definition_hash(name)
-                if node.constant:
-                    self._constants[module, name] = node.constant
+                if found.constant:
+                    self._constants[module, name] = found.constant
 
     def verify(self) -> None:
         """In the driver: raise if the files no longer say what they said when the plan was made."""

@@ -13,12 +13,12 @@ from marin.executor.fingerprint.syntax import Import
 
 
 @dataclass
-class Node:
+class Examined:
     """One piece, examined."""
 
     content: Any  # JSON; never a module's name, so that a script and its import agree
     names: dict[str, Any] = field(default_factory=dict)  # the same content, split by the names that plans show
-    reaches: list["Piece"] = field(default_factory=list)
+    reaches: list["CodePiece"] = field(default_factory=list)
     definition: tuple[str, Source, str] | None = None  # module, source and top-level name, for a worker to check
     constant: str | None = None  # the hash of that name's value, if every process should agree on it
 
@@ -27,16 +27,16 @@ class Node:
         return hash_json(self.content)
 
 
-class Piece:
+class CodePiece:
     """A function, class, variable or name that code can reach. Equal identities are one piece."""
 
     identity: Hashable
 
-    def examine(self, reader: "CodeReader") -> Node:
+    def examine(self, reader: "CodeReader") -> Examined:
         raise NotImplementedError
 
 
-class Library(Piece):
+class Library(CodePiece):
     """Something installed, which counts by its name alone."""
 
     def __init__(self, imported: Import) -> None:
@@ -48,20 +48,20 @@ class Library(Piece):
         # Below its packages Marin's modules are private, and moving a class between them must restart nobody's run.
         self._name = ".".join([*public[:2], *imported.attributes]) if first == "marin" else self.identity
 
-    def examine(self, reader: "CodeReader") -> Node:
-        return Node(["library", self._name])
+    def examine(self, reader: "CodeReader") -> Examined:
+        return Examined(["library", self._name])
 
 
 @dataclass
 class Fingerprint:
     hash: str
-    nodes: list[Node]
+    examined: list[Examined]
     libraries: list[Import]
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
         """A short hash for each function, class and constant, so that a plan can say which one changed."""
-        return name_hashes(node.names for node in self.nodes)
+        return name_hashes(found.names for found in self.examined)
 
 
 def name_hashes(groups: Iterable[dict[str, Any]]) -> dict[str, str]:
@@ -79,13 +79,13 @@ class CodeReader:
         self.locate = functools.cache(locate)
         self.read = functools.cache(read_source)
         # The piece is kept so that the object whose id is in its identity stays alive.
-        self._nodes: dict[Hashable, tuple[Piece, Node | MarinError]] = {}
+        self._examined: dict[Hashable, tuple[CodePiece, Examined | MarinError]] = {}
         self._fingerprints: dict[Hashable, Fingerprint] = {}
 
     def source_at(self, location: Location | None) -> Source | None:
         return self.read(location.file) if location and location.file else None
 
-    def fingerprint(self, roots: Iterable[Piece], *, strict: bool = True) -> Fingerprint:
+    def fingerprint(self, roots: Iterable[CodePiece], *, strict: bool = True) -> Fingerprint:
         """Unless `strict`, a piece that cannot be examined is passed over."""
         queue = list({root.identity: root for root in roots}.values())
         key = (strict, *(root.identity for root in queue))
@@ -93,35 +93,37 @@ class CodeReader:
             self._fingerprints[key] = self._walk(queue, strict)
         return self._fingerprints[key]
 
-    def _walk(self, queue: list[Piece], strict: bool) -> Fingerprint:
+    def _walk(self, queue: list[CodePiece], strict: bool) -> Fingerprint:
         # Pieces are numbered as they are found, so the hash covers what refers to what, cycles included.
         numbers = {piece.identity: number for number, piece in enumerate(queue)}
-        nodes, shape = [], []
+        examined, shape = [], []
         for piece in queue:
-            node = self._examine(piece)
-            if isinstance(node, MarinError):
+            found = self._examine(piece)
+            if isinstance(found, MarinError):
                 if strict:
-                    raise node
+                    raise found
                 continue
-            for other in node.reaches:
+            for other in found.reaches:
                 if other.identity not in numbers:
                     numbers[other.identity] = len(queue)
                     queue.append(other)
-            nodes.append(node)
-            shape.append([node.hash, [numbers[other.identity] for other in node.reaches]])
-        return Fingerprint(hash_json(shape), nodes, [piece.imported for piece in queue if isinstance(piece, Library)])
+            examined.append(found)
+            shape.append([found.hash, [numbers[other.identity] for other in found.reaches]])
+        return Fingerprint(
+            hash_json(shape), examined, [piece.imported for piece in queue if isinstance(piece, Library)]
+        )
 
-    def _examine(self, piece: Piece) -> Node | MarinError:
-        if piece.identity not in self._nodes:
-            result: Node | MarinError
+    def _examine(self, piece: CodePiece) -> Examined | MarinError:
+        if piece.identity not in self._examined:
+            result: Examined | MarinError
             try:
                 result = piece.examine(self)
             except MarinError as error:
                 result = error
             except RecursionError:
                 result = MarinError("Its code holds an expression that is nested too deeply to read. Split it.")
-            self._nodes[piece.identity] = (piece, result)
-        return self._nodes[piece.identity][1]
+            self._examined[piece.identity] = (piece, result)
+        return self._examined[piece.identity][1]
 
 
 def absolute(imported: Import, package: str | None) -> Import:

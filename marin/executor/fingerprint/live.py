@@ -15,7 +15,7 @@ from typing import Any
 from marin.errors import MarinError
 from marin.executor.config.annotations import fields_of
 from marin.executor.config.encoding import equals_legacy
-from marin.executor.fingerprint.graph import CodeReader, Library, Node, Piece, absolute
+from marin.executor.fingerprint.graph import CodePiece, CodeReader, Examined, Library, absolute
 from marin.executor.fingerprint.modules import (
     Source,
     display_name,
@@ -32,11 +32,11 @@ Namespace = dict[str, Any]
 
 # What a function itself changes (a cache, a counter) counts as it was when this process first saw it. Otherwise
 # running a step would change its own key.
-_first_seen: dict[Hashable, tuple[Any, Node]] = {}
+_first_seen: dict[Hashable, tuple[Any, Examined]] = {}
 
 
 def value_reader(reader: CodeReader, folder: str | None = None) -> ValueReader:
-    def pieces_for(value: Any) -> list[Piece]:
+    def pieces_for(value: Any) -> list[CodePiece]:
         if isinstance(value, ModuleType):
             return list(_in_module(reader, value, (), written=0))
         return [Class(value) if isinstance(value, type) else Function(value)]
@@ -44,28 +44,28 @@ def value_reader(reader: CodeReader, folder: str | None = None) -> ValueReader:
     return ValueReader(pieces_for, folder)
 
 
-class Value(Piece):
+class Value(CodePiece):
     """A step's function, or code in its config: any callable."""
 
     def __init__(self, value: Any, label: str) -> None:
         self.value, self.label = value, label
         self.identity = ("value", id(value), label)
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         values = value_reader(reader)
         content = values.describe(self.value)
         _refuse_opaque(values, self.label)
         names = [getattr(piece, "name", None) or piece.examine(reader).content for piece in values.reaches]
-        return Node([self.label, content], {self.label: [content, names]}, values.reaches)
+        return Examined([self.label, content], {self.label: [content, names]}, values.reaches)
 
 
-class Function(Piece):
+class Function(CodePiece):
     def __init__(self, function: FunctionType) -> None:
         self.function = function
         self.name = function.__code__.co_qualname
         self.identity = ("function", id(function))
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         function, code = self.function, self.function.__code__
         label = f"{display_name(code.co_filename)}.{self.name}"
         syntax = syntax_of(reader, function)
@@ -91,36 +91,36 @@ class Function(Piece):
             else:
                 reaches.append(Captured(cells[chain[0]], f"{label}.{chain[0]}", written > 0))
         reaches += _imported(reader, function.__globals__, uses)
-        return Node(content, {label: content}, reaches, _definition(reader, function.__globals__, top))
+        return Examined(content, {label: content}, reaches, _definition(reader, function.__globals__, top))
 
 
-class Captured(Piece):
+class Captured(CodePiece):
     """A variable of an enclosing function."""
 
     def __init__(self, cell: CellType, label: str, written: bool) -> None:
         self.cell, self.label, self.written = cell, label, written
         self.identity = ("captured", id(cell), written)
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         if self.identity in _first_seen:
             return _first_seen[self.identity][1]
         values = value_reader(reader)
         content = values.describe(cell_value(self.cell))
         _refuse_opaque(values, f"The captured variable {self.label}")
-        node = Node(content, {self.label: content}, values.reaches)
+        found = Examined(content, {self.label: content}, values.reaches)
         if self.written:
-            _first_seen[self.identity] = self.cell, node
-        return node
+            _first_seen[self.identity] = self.cell, found
+        return found
 
 
-class Variable(Piece):
+class Variable(CodePiece):
     """A global, by its value. Where that cannot be read in full, the statements that made it count too."""
 
     def __init__(self, namespace: Namespace, name: str, written: bool) -> None:
         self.namespace, self.name, self.written = namespace, name, written
         self.identity = ("variable", id(namespace), name, written)
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         value, source = self.namespace[self.name], _source(reader, self.namespace)
         if not self.written:
             return self._describe(reader, value, source)
@@ -130,7 +130,7 @@ class Variable(Piece):
             _first_seen[key] = (self.namespace, value), self._describe(reader, value, source)
         return _first_seen[key][1]
 
-    def _describe(self, reader: CodeReader, value: Any, source: Source | None) -> Node:
+    def _describe(self, reader: CodeReader, value: Any, source: Source | None) -> Examined:
         label = _label(self.namespace, self.name)
         located = not callable(value) and _comes_from_file_name(reader, self.namespace, self.name)
         values = value_reader(reader, os.path.dirname(os.path.abspath(self.namespace["__file__"])) if located else None)
@@ -141,56 +141,56 @@ class Variable(Piece):
             values.reaches.append(Statements(self.namespace, self.name, as_script=bool(values.opaque)))
         else:
             _refuse_opaque(values, label)
-        node = Node(content, {label: content}, values.reaches, _definition(reader, self.namespace, self.name))
-        if source and node.definition and not (located or self.written or callable(value)):
-            node.constant = None if self.name in source.changed_by_functions else constant_hash(value)
-        return node
+        found = Examined(content, {label: content}, values.reaches, _definition(reader, self.namespace, self.name))
+        if source and found.definition and not (located or self.written or callable(value)):
+            found.constant = None if self.name in source.changed_by_functions else constant_hash(value)
+        return found
 
 
-class Statements(Piece):
+class Statements(CodePiece):
     """The top-level statements that made a global, and what they read."""
 
     def __init__(self, namespace: Namespace, name: str, *, as_script: bool = False) -> None:
         self.namespace, self.name, self.as_script = namespace, name, as_script
         self.identity = ("statements", id(namespace), name, as_script)
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         statements = _statements(reader, self.namespace, self.name, as_script=self.as_script)
-        reaches: list[Piece] = []
+        reaches: list[CodePiece] = []
         for uses in map(uses_of, statements):
             for chain in uses.names:
                 reaches += _global(reader, self.namespace, chain, uses.written_depth(chain))
             reaches += _imported(reader, self.namespace, uses)
         content = [*map(syntax_hash, statements)]
-        return Node(content, {_label(self.namespace, self.name): content}, reaches)
+        return Examined(content, {_label(self.namespace, self.name): content}, reaches)
 
 
-class Class(Piece):
+class Class(CodePiece):
     def __init__(self, kind: type) -> None:
         self.kind, self.name = kind, kind.__qualname__
         self.identity = ("class", id(kind))
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         kind, values = self.kind, value_reader(reader)
         metaclass = type(kind) if is_user_module(type(kind).__module__) else None
         content = [kind.__name__, values.describe([kind.__bases__, metaclass, _declared_fields(kind)])]
         # Annotations in other classes may be a library's way to declare fields, as they are pydantic's.
         annotated = bool(vars(kind).get("__annotations__")) and not dataclasses.is_dataclass(kind)
-        node = _class_node(reader, kind, content, values, by_statement=annotated)
-        node.reaches.append(Members(kind))
-        return node
+        found = _examined_class(reader, kind, content, values, by_statement=annotated)
+        found.reaches.append(Members(kind))
+        return found
 
 
-class Members(Piece):
+class Members(CodePiece):
     """A class's methods and attributes, without its fields: all of a config's class that its encoding does not show."""
 
     def __init__(self, kind: type) -> None:
         self.kind = kind
         self.identity = ("members", id(kind))
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         values = value_reader(reader)
-        return _class_node(reader, self.kind, values.describe(members_of(reader, self.kind)), values)
+        return _examined_class(reader, self.kind, values.describe(members_of(reader, self.kind)), values)
 
 
 def members_of(reader: CodeReader, kind: type) -> dict[str, Any]:
@@ -240,7 +240,7 @@ def _from_bytecode(code: CodeType) -> tuple[Any, Uses]:
     return content, uses
 
 
-def _global(reader: CodeReader, namespace: Namespace, chain: Chain, written: int) -> Iterator[Piece]:
+def _global(reader: CodeReader, namespace: Namespace, chain: Chain, written: int) -> Iterator[CodePiece]:
     name = chain[0]
     if name not in namespace:
         if name in DYNAMIC_NAMES:
@@ -262,7 +262,7 @@ def _global(reader: CodeReader, namespace: Namespace, chain: Chain, written: int
     yield Variable(namespace, name, written > 0)
 
 
-def _in_module(reader: CodeReader, module: ModuleType, chain: Chain, written: int) -> Iterator[Piece]:
+def _in_module(reader: CodeReader, module: ModuleType, chain: Chain, written: int) -> Iterator[CodePiece]:
     namespace = vars(module)
     if not (is_user_file(namespace["__file__"]) if namespace.get("__file__") else is_user_module(module.__name__)):
         yield Library(Import(module.__name__, chain))
@@ -274,18 +274,18 @@ def _in_module(reader: CodeReader, module: ModuleType, chain: Chain, written: in
         yield from SourceResolver(reader).resolve(Import(module.__name__, chain))
 
 
-class Module(Piece):
+class Module(CodePiece):
     """A module that is used as a value, as in `getattr(helpers, name)`, so that all of it counts."""
 
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
         self.identity = ("module", id(namespace))
 
-    def examine(self, reader: CodeReader) -> Node:
-        return Node("module", reaches=list(_all_globals(reader, self.namespace)))
+    def examine(self, reader: CodeReader) -> Examined:
+        return Examined("module", reaches=list(_all_globals(reader, self.namespace)))
 
 
-def _all_globals(reader: CodeReader, namespace: Namespace) -> Iterator[Piece]:
+def _all_globals(reader: CodeReader, namespace: Namespace) -> Iterator[CodePiece]:
     source = _source(reader, namespace)
     names = {*source.on_import.statements, *source.on_import.imports} & namespace.keys() if source else namespace.keys()
     for name in sorted(names):
@@ -293,20 +293,22 @@ def _all_globals(reader: CodeReader, namespace: Namespace) -> Iterator[Piece]:
             yield from _global(reader, namespace, (name,), written=0)
 
 
-def _imported(reader: CodeReader, namespace: Namespace, uses: Uses) -> Iterator[Piece]:
+def _imported(reader: CodeReader, namespace: Namespace, uses: Uses) -> Iterator[CodePiece]:
     resolver = SourceResolver(reader)
     for imported in uses.imports:
         yield from resolver.resolve(absolute(imported, namespace.get("__package__")))
 
 
-def _class_node(reader: CodeReader, kind: type, content: Any, values: ValueReader, by_statement: bool = False) -> Node:
+def _examined_class(
+    reader: CodeReader, kind: type, content: Any, values: ValueReader, by_statement: bool = False
+) -> Examined:
     namespace = getattr(sys.modules.get(kind.__module__), "__dict__", {})
     label, top = _label(namespace, kind.__qualname__), kind.__qualname__.partition(".")[0]
     if (values.opaque or by_statement) and "<" not in kind.__qualname__ and _statements(reader, namespace, top):
         values.reaches.append(Statements(namespace, top))
     else:
         _refuse_opaque(values, f"The class {label}")
-    return Node(content, {label: content}, values.reaches, _definition(reader, namespace, top))
+    return Examined(content, {label: content}, values.reaches, _definition(reader, namespace, top))
 
 
 def _field_names(kind: Any) -> list[str]:

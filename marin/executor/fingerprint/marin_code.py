@@ -19,7 +19,7 @@ class MarinCode:
         """A hash of each function that the roots reach, and of each file that holds one."""
         resolver = SourceResolver(self._reader, in_marin=True)
         code = self._reader.fingerprint([piece for root in roots for piece in resolver.resolve(root)], strict=False)
-        files = {node.definition[0]: node.definition[1].content_hash for node in code.nodes if node.definition}
+        files = {found.definition[0]: found.definition[1].content_hash for found in code.examined if found.definition}
         return {"marin": code.names, "files": files}
 
     def names_now(self, recorded: Mapping[str, Any]) -> dict[str, str]:

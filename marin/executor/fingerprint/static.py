@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from marin.executor.fingerprint.graph import CodeReader, Library, Node, Piece, absolute
+from marin.executor.fingerprint.graph import CodePiece, CodeReader, Examined, Library, absolute
 from marin.executor.fingerprint.modules import Location, Source, is_user_file
 from marin.executor.fingerprint.syntax import Chain, Definition, Import, syntax_hash, uses_of
 
@@ -40,7 +40,7 @@ class SourceResolver:
         # The top package settles it for a library, without a search for each of its modules.
         return top != "marin" and _is_users(self._reader.locate(top)) and _is_users(self._reader.locate(module))
 
-    def resolve(self, imported: Import) -> Iterator[Piece]:
+    def resolve(self, imported: Import) -> Iterator[CodePiece]:
         if imported in self._seen:
             return
         self._seen.add(imported)
@@ -56,7 +56,7 @@ class SourceResolver:
             elif not self._binds(module, attributes[0]):
                 yield from self.name(module, ("__getattr__",))
 
-    def name(self, module: str, chain: Chain) -> Iterator[Piece]:
+    def name(self, module: str, chain: Chain) -> Iterator[CodePiece]:
         """What a global name of `module` refers to."""
         source = self._source(module)
         if source is None:
@@ -74,10 +74,10 @@ class SourceResolver:
                 if self.follows(origin.module):
                     yield from self.resolve(origin)
 
-    def imported_in(self, module: str, imported: Import) -> Iterator[Piece]:
+    def imported_in(self, module: str, imported: Import) -> Iterator[CodePiece]:
         return self.resolve(absolute(imported, self._package(module)))
 
-    def everything(self, module: str) -> Iterator[Piece]:
+    def everything(self, module: str) -> Iterator[CodePiece]:
         if source := self._source(module):
             for name in sorted({*source.on_import.statements, *source.on_import.imports} - {"*"}):
                 yield from self.name(module, (name,))
@@ -102,20 +102,20 @@ class SourceResolver:
         return any(absolute(each, module) != Import(module, attributes[:1]) for each in imports)
 
 
-class Written(Piece):
+class Written(CodePiece):
     """A module's top-level name, as the statements that give it its value."""
 
     def __init__(self, module: str, source: Source, name: str, in_marin: bool) -> None:
         self.module, self.source, self.name, self.in_marin = module, source, name, in_marin
         self.identity = ("written", module, name)
 
-    def examine(self, reader: CodeReader) -> Node:
+    def examine(self, reader: CodeReader) -> Examined:
         if not self.in_marin:
             require_loaded_is_current(self.module, self.source, self.name)
         resolver = SourceResolver(reader, in_marin=self.in_marin)
         statements = _own_statements(self.source, self.name)
         registered = [each for each in self.source.on_import.statements[self.name] if each not in statements]
-        reaches: list[Piece] = [
+        reaches: list[CodePiece] = [
             Written(self.module, self.source, each.name, self.in_marin)
             for each in registered
             if isinstance(each, Definition)
@@ -126,7 +126,7 @@ class Written(Piece):
             for imported in uses.imports:
                 reaches += resolver.imported_in(self.module, imported)
         names = contents_by_name(self.source, self.name)
-        return Node([*map(syntax_hash, statements)], names, reaches, (self.module, self.source, self.name))
+        return Examined([*map(syntax_hash, statements)], names, reaches, (self.module, self.source, self.name))
 
 
 def require_loaded_is_current(module: str, source: Source, name: str) -> None:

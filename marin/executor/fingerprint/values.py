@@ -17,7 +17,7 @@ from marin.errors import MarinError
 from marin.executor.config.annotations import fields_of, is_record
 from marin.executor.config.encoding import MAX_DEPTH, equals_legacy
 from marin.executor.config.hashing import canonical_json, hash_json
-from marin.executor.fingerprint.graph import Library, Piece
+from marin.executor.fingerprint.graph import CodePiece, Library
 from marin.executor.fingerprint.modules import is_user_file, is_user_module
 from marin.executor.fingerprint.syntax import Import
 from marin.executor.step import ExecutorStep, Input
@@ -39,8 +39,8 @@ class ValueReader:
     relative to `folder`, if given.
     """
 
-    def __init__(self, piece_for: Callable[[Any], list[Piece]], folder: str | None = None) -> None:
-        self.reaches: list[Piece] = []
+    def __init__(self, piece_for: Callable[[Any], list[CodePiece]], folder: str | None = None) -> None:
+        self.reaches: list[CodePiece] = []
         self.opaque: list[str] = []  # the types of the objects whose state could not be read
         self.wrapped = False  # whether a library's wrapper may hold more than the function that was found in it
         self._piece_for = piece_for
@@ -64,7 +64,7 @@ class ValueReader:
             value = os.path.relpath(value, self._folder)
         return hex(value) if type(value) is int else ascii(value)
 
-    def _reach(self, *pieces: Piece) -> list:
+    def _reach(self, *pieces: CodePiece) -> list:
         self.reaches += pieces
         return ["code", len(pieces)]
 

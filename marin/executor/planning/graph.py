@@ -13,7 +13,7 @@ from marin.executor.planning.declarations import Declaration, declarations_of
 from marin.executor.planning.keys import Identity
 from marin.executor.step import ExecutorStep
 from marin.executor.store.entry import Attempt, Entry
-from marin.executor.store.records import Part
+from marin.executor.store.records import PartRecord
 from marin.executor.store.redaction import redact_url
 
 # A plan has the first four. The others are how a launch leaves a step.
@@ -49,7 +49,7 @@ class Node:
     digests: dict[str, str] = field(default_factory=dict)  # of its inputs, by field path, as they become known
     entry: Entry | None = None  # once its key is known
     result: Attempt | None = None  # the record that later keys are built on, even if its data is gone
-    parts: dict[str, tuple[Attempt, Part]] = field(default_factory=dict)  # those of `wanted_parts` that exist
+    parts: dict[str, tuple[Attempt, PartRecord]] = field(default_factory=dict)  # those of `wanted_parts` that exist
     floor: int = 0  # no earlier attempt's result will do
     rerun: bool = False
     kept: bool = False

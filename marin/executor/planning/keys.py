@@ -11,7 +11,7 @@ from marin.executor.config.differences import config_differences
 from marin.executor.config.encoding import EncodedConfig, encode_config
 from marin.executor.config.hashing import hash_json
 from marin.executor.fingerprint.check import CodeCheck
-from marin.executor.fingerprint.graph import CodeReader, Fingerprint, Piece
+from marin.executor.fingerprint.graph import CodePiece, CodeReader, Fingerprint
 from marin.executor.fingerprint.live import Members, Value, members_of
 from marin.executor.fingerprint.marin_code import MarinCode
 from marin.executor.fingerprint.modules import is_user_module
@@ -35,17 +35,17 @@ class Identifier:
     def __init__(self) -> None:
         self.reader = CodeReader()
         self.marin = MarinCode(self.reader)
-        self._class_pieces: Callable[[type], list[Piece]] = functools.cache(self._pieces_of_class)
+        self._class_pieces: Callable[[type], list[CodePiece]] = functools.cache(self._pieces_of_class)
         self._checks: dict[int, CodeCheck] = {}
 
     def identify(self, step: ExecutorStep) -> "Identity":
         try:
             config = encode_config(step.config)
-            hashed: list[Piece] = []
-            watched: list[Piece] = []
+            hashed: list[CodePiece] = []
+            watched: list[CodePiece] = []
             versions = {}
 
-            def include(label: str, version: str | None, pieces: list[Piece]) -> None:
+            def include(label: str, version: str | None, pieces: list[CodePiece]) -> None:
                 if version is not None:
                     versions[label] = version
                 (hashed if version is None else watched).extend(pieces)
@@ -66,7 +66,7 @@ class Identifier:
             self._checks[id(code)] = CodeCheck(code)
         return self._checks[id(code)]
 
-    def _pieces_of_class(self, kind: type) -> list[Piece]:
+    def _pieces_of_class(self, kind: type) -> list[CodePiece]:
         return [
             Members(base) for base in kind.__mro__ if is_user_module(base.__module__) and members_of(self.reader, base)
         ]
@@ -83,7 +83,7 @@ class Identity:
     config: EncodedConfig
     versions: dict[str, str]
     code: Fingerprint
-    _watched: list[Piece]  # code that a version stands in for
+    _watched: list[CodePiece]  # code that a version stands in for
     _identifier: Identifier
 
     @property

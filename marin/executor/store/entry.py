@@ -10,7 +10,7 @@ from functools import cached_property
 from marin.executor.store import records
 from marin.executor.store.content import Content, Manifest, losses
 from marin.executor.store.processes import has_died
-from marin.executor.store.records import Beat, End, Note, Part, RecordError, Start
+from marin.executor.store.records import Beat, End, Note, PartRecord, RecordError, Start
 from marin.executor.store.storage import FileInfo, is_local, storage_for
 
 PART_SUFFIX = ".part.json"
@@ -83,10 +83,10 @@ class Entry:
         start = folder + "/"
         return {path.removeprefix(start): info for path, info in self._files.items() if path.startswith(start)}
 
-    def part_content(self, part: Part, after: dict[str, dict] | None = None) -> Content:
+    def part_content(self, part: PartRecord, after: dict[str, dict] | None = None) -> Content:
         return Content(f"{self.url}/{part.folder}", part.files, {}, self.prefix, after or {}, part.time)
 
-    def part_damage(self, parts: Collection[Part], check: _Check = losses) -> dict[str, list[str]]:
+    def part_damage(self, parts: Collection[PartRecord], check: _Check = losses) -> dict[str, list[str]]:
         """What is wrong with each part that is not sound, from one listing for each attempt that holds any."""
         listings = {top: _by_part(self.files_in(top)) for top in {part.folder.split("/")[0] for part in parts}}
         problems = {}
@@ -218,22 +218,24 @@ class Attempt:
             if not name.endswith(PART_SUFFIX) and f"{top}/{name}" not in committed:
                 storage.delete(f"{self.entry.url}/{top}/{name}")
 
-    def load_parts(self, locations: Iterable[str]) -> dict[str, Part]:
+    def load_parts(self, locations: Iterable[str]) -> dict[str, PartRecord]:
         """Oldest first."""
-        loaded = storage_for(self.url).map(lambda record: records.load(Part, f"{self.entry.url}/{record}"), locations)
+        loaded = storage_for(self.url).map(
+            lambda record: records.load(PartRecord, f"{self.entry.url}/{record}"), locations
+        )
         return {part.name: part for part in sorted(filter(None, loaded), key=lambda part: (part.attempt, part.order))}
 
     @property
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, PartRecord]:
         """Those of the result if it is done, else those committed so far."""
         if self.end and self.end.status == "done":
-            return {name: Part(**fields) for name, fields in self.end.parts.items()}
+            return {name: PartRecord(**fields) for name, fields in self.end.parts.items()}
         return self.load_parts(self.part_records().values())
 
-    def part(self, name: str) -> Part | None:
+    def part(self, name: str) -> PartRecord | None:
         """Also finds a part that is no longer in the result, but was held."""
         if self.end and name in self.end.parts:
-            return Part(**self.end.parts[name])
+            return PartRecord(**self.end.parts[name])
         record = None if self.gone else self.part_records().get(name)
         return self.load_parts([record]).get(name) if record else None
 

@@ -60,7 +60,7 @@ class Beat:
 
 
 @dataclass
-class Part:
+class PartRecord:
     """`N.parts/<name>.part.json`: created once, when the part is complete."""
 
     name: str
@@ -87,7 +87,7 @@ class End:
     # The rest is for `done`, and repeats what planning needs, so that a cached step costs one read.
     digest: str | None = None
     files: Manifest = field(default_factory=dict)
-    parts: dict[str, dict] = field(default_factory=dict)  # name -> the fields of `Part`
+    parts: dict[str, dict] = field(default_factory=dict)  # name -> the fields of `PartRecord`
     after: dict[str, dict] = field(default_factory=dict)
     watched: Any = None
     other_code: list[str] = field(default_factory=list)  # changes under which `--keep` let the run go on

@@ -17,7 +17,7 @@ from marin.executor.store import records
 from marin.executor.store.content import damage, differing_files, digest_of, take_manifest
 from marin.executor.store.entry import Attempt, Entry
 from marin.executor.store.processes import this_process
-from marin.executor.store.records import Beat, End, Part, Start, Status
+from marin.executor.store.records import Beat, End, PartRecord, Start, Status
 from marin.executor.store.redaction import redact
 from marin.executor.store.storage import REWRITE_SECONDS, is_local, storage_for
 from marin.executor.store.store import Store
@@ -82,7 +82,7 @@ def _sound_parts(previous: Attempt) -> dict[str, str]:
     }
 
 
-def _edits(entry: Entry, part: Part) -> list[str]:
+def _edits(entry: Entry, part: PartRecord) -> list[str]:
     return entry.part_content(part).edits()
 
 

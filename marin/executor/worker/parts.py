@@ -12,7 +12,7 @@ from marin.executor.step import check_part_name
 from marin.executor.store import records
 from marin.executor.store.content import Manifest, digest_of
 from marin.executor.store.entry import PART_SUFFIX, Attempt, Entry
-from marin.executor.store.records import Part
+from marin.executor.store.records import PartRecord
 from marin.executor.store.storage import storage_for
 from marin.executor.worker.stopping import Stopped
 
@@ -26,10 +26,10 @@ class Parts:
         self._leader = leader
         self._tries: Counter[str] = Counter()
         self._commits = 0
-        self.committed: dict[str, Part] = (
+        self.committed: dict[str, PartRecord] = (
             attempt.load_parts(attempt.start.adopted.values()) if attempt.start.adopted else {}
         )
-        self.pruned: dict[str, Part] = {}  # no longer in the result, but not yet deleted
+        self.pruned: dict[str, PartRecord] = {}  # no longer in the result, but not yet deleted
 
     def url(self, folder: str) -> str:
         return f"{self._entry.url}/{folder}"
@@ -50,7 +50,7 @@ class Parts:
     def commit(self, finished: Mapping[str, tuple[str, Manifest]]) -> None:
         """Commit each name's folder and manifest. Raises `Stopped` if the attempt has been superseded."""
         parts = [
-            Part(name, folder, digest_of(files), files, self._attempt.number, order, time.time())
+            PartRecord(name, folder, digest_of(files), files, self._attempt.number, order, time.time())
             for order, (name, (folder, files)) in enumerate(finished.items(), self._commits)
         ]
         self._commits += len(parts)
@@ -91,7 +91,7 @@ class Parts:
                     self.committed = {name: self.pruned.pop(name)} | self.committed
 
 
-def delete_part(entry: Entry, part: Part) -> bool:
+def delete_part(entry: Entry, part: PartRecord) -> bool:
     """Unless a launch holds it. A launch holds and then looks for the record; we do the reverse, so one of us sees."""
     storage, record = storage_for(entry.url), _record_url(entry, part)
     if part.name in entry.reread().held_parts:
@@ -104,5 +104,5 @@ def delete_part(entry: Entry, part: Part) -> bool:
     return True
 
 
-def _record_url(entry: Entry, part: Part) -> str:
+def _record_url(entry: Entry, part: PartRecord) -> str:
     return f"{entry.url}/{part.attempt}.parts/{part.name}{PART_SUFFIX}"

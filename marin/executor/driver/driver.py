@@ -14,8 +14,8 @@ from marin.errors import MarinError
 from marin.executor.backends.backend import Backend, InlineBackend
 from marin.executor.backends.ray_setup import connected
 from marin.executor.driver.display import Display, plan_text, tally
+from marin.executor.driver.journal import Journal, Origin
 from marin.executor.driver.outcome import Outcome
-from marin.executor.driver.recorder import Origin, Recorder
 from marin.executor.driver.scheduler import Scheduler
 from marin.executor.planning import consent
 from marin.executor.planning.graph import Node, as_steps, build_graph, matching, select
@@ -60,10 +60,10 @@ def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) ->
                 return Outcome(store, plan.nodes)
             backend = _lazy_backend(plan, settings, display, closing)
             _require_room(plan, backend)
-            recorder = Recorder(plan, origin)
+            journal = Journal(plan, origin)
         except OSError as error:
             raise MarinError(f"Cannot use the store {store.prefix}: {error}") from error
-        return _run(plan, recorder, display, backend)
+        return _run(plan, journal, display, backend)
 
 
 def _interrupt() -> None:
@@ -109,7 +109,7 @@ def _lazy_backend(
     def snapshot() -> Snapshot:
         identities = [option.identity for node in plan.nodes for option in node.outcomes]
         fingerprints = {id(identity.code): identity.code for identity in identities}.values()
-        hashed = {piece.definition[0] for code in fingerprints for piece in code.nodes if piece.definition}
+        hashed = {piece.definition[0] for code in fingerprints for piece in code.examined if piece.definition}
         taken = Snapshot([*loaded_user_modules(), *hashed])
         for check in {identity.code_check for identity in identities}:
             check.verify()
@@ -152,13 +152,13 @@ def _require_room(plan: Plan, backend: Callable[[], Backend]) -> None:
         raise MarinError("\n".join(lines))
 
 
-def _run(plan: Plan, recorder: Recorder, display: Display, backend: Callable[[], Backend]) -> Outcome:
+def _run(plan: Plan, journal: Journal, display: Display, backend: Callable[[], Backend]) -> Outcome:
     outcome = Outcome(plan.store, plan.nodes)
     planned = outcome.states
     plan.forget_prefetched()
     status = "failed"
     try:
-        Scheduler(plan, recorder, display, backend).run()
+        Scheduler(plan, journal, display, backend).run()
         status = ("done", "failed", "refused")[outcome.exit_status]
     except KeyboardInterrupt:
         status = "interrupted"
@@ -168,7 +168,7 @@ def _run(plan: Plan, recorder: Recorder, display: Display, backend: Callable[[],
         raise
     finally:
         with contextlib.suppress(OSError):  # such as a full disk, which a step has already reported
-            recorder.flush(status)
+            journal.flush(status)
     if outcome.states != planned:
         display.say(tally(plan.nodes))
     return outcome

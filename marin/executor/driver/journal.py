@@ -39,7 +39,7 @@ class Origin:
         return series_of(self.script, self.scale, self.run_only)
 
 
-class Recorder:
+class Journal:
     def __init__(self, plan: Plan, origin: Origin) -> None:
         self._plan = plan
         self._store = plan.store

@@ -7,7 +7,7 @@ import pytest
 
 from tests.data.corpora import json_lines, prose
 from tests.data.stand_ins import COMMIT, FileServer, run_against
-from tests.data.test_tokens import save_tokenizer
+from tests.data.tokens.test_tokens import save_tokenizer
 
 EXPERIMENT = """
 from marin import run_steps
