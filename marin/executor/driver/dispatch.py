@@ -10,6 +10,7 @@ from typing import Any
 from marin.errors import MarinError
 from marin.executor.config.encoding import deliver
 from marin.executor.config.restoring import restore
+from marin.executor.planning.corrections import made_with
 from marin.executor.planning.graph import Node
 from marin.executor.planning.plan import Plan
 from marin.executor.planning.reasons import differences
@@ -44,6 +45,7 @@ class Dispatcher:
         wiring = self._as_recorded(node, recorded) if recorded else self._as_declared(node)
         # Resuming or rebuilding a result does not change what it started after.
         earlier = resumed or node.result
+        watched = wiring.identity["watched"] | {"corrections": made_with(node.step.fn, resumed)}
         job = Job(
             prefix=entry.prefix,
             name=entry.name,
@@ -54,7 +56,7 @@ class Dispatcher:
             launch=self._launch.id,
             launched_at=self._launch.time,
             experiment=self._launch.experiment,
-            identity=wiring.identity | {"other_code": _other_code(node)},
+            identity=wiring.identity | {"watched": watched, "other_code": _other_code(node)},
             nameless_key=entry.key
             if node.kept or not node.step.resources.gpu
             else node.identity.nameless_key(node.digests),
