@@ -9,7 +9,7 @@ from marin.data.curation.held_out import Trained, hold_out, index_evaluation
 from marin.data.curation.overlap import find_overlap
 from marin.data.curation.step import curate, screen
 from marin.data.reading.step import read
-from marin.data.spec import DataSpec, Source, Task, holds_out, sources_of
+from marin.data.spec import PHASES, DataSpec, InstalledText, Source, Task, holds_out, sources_of
 from marin.data.tasks.eval_sets import EvalSet, eval_set
 from marin.data.tasks.step import prompts, read_task
 from marin.data.tokens.step import tokenize, tokenize_evaluation
@@ -17,12 +17,15 @@ from marin.data.tokens.tokenizer import existing_tokenizer, is_folder, train_tok
 from marin.data.topics.cells import TopicsConfig, fit_topics, sort_into_cells
 from marin.errors import MarinError
 
+type Named = dict[str, Input]
+
 
 @dataclass(frozen=True)
 class Corpus:
-    """What `prepare` declared. `read`, `curated`, `tokens` and `cells` are each source's stages, by its name.
+    """The steps that `prepare` declared. `read`, `curated`, `tokens` and `cells` hold each source's stages, by name.
 
-    `eval` is the held-out text that training scores. `extra_eval` is what only `evaluate` does, all tasks among it.
+    `eval` is the held-out text that is scored during training. `extra_eval` is scored only by `evaluate`, and includes
+    every task.
     """
 
     spec: DataSpec
@@ -52,45 +55,20 @@ class Corpus:
 
 
 def prepare(spec: DataSpec, *, vocab_size: int = 1024, topics: int = 8, tokenizer: Input | None = None) -> Corpus:
-    """Declare the steps from raw text to tokens in cells. The spec's own `vocab_size` and `topics` come first.
+    """Declare the steps from raw text to tokens in cells. A `vocab_size` or `topics` in the spec overrides these.
 
     `tokenizer` is an open model's, and takes the place of the spec's.
     Nothing that pretraining uses depends on a `midtrain_only` source or on `extra_eval`.
     """
+    documents, _ = _read_all("data", spec.sources, spec)
+    eval_texts, tasks = _read_all("data/eval", spec.eval, spec)
+    extra_texts, extra_tasks = _read_all("data/extra_eval", spec.extra_eval, spec)
 
-    def read_all(folder: str, origins: Mapping) -> dict[str, Input]:
-        size = spec.shard_megabytes
-        texts = {name: origin for name, origin in origins.items() if not isinstance(origin, Task)}
-        return {name: read(f"{folder}/{name}/read", o, shard_megabytes=size).output for name, o in texts.items()}
-
-    documents = read_all("data", spec.sources)
-    early = {name: documents[name] for name in sources_of(spec, "pretrain")}
-    late = {name: result for name, result in documents.items() if name not in early}
-
-    evaluation, extra = read_all("data/eval", spec.eval), read_all("data/extra_eval", spec.extra_eval)
-    tasks, extra_tasks = _read_tasks("data/eval", spec.eval), _read_tasks("data/extra_eval", spec.extra_eval)
-    evaluation = evaluation or hold_out("data/corpus/held_out", early, megabytes=spec.held_out_megabytes)
-    index = index_evaluation("data/corpus/eval_index", evaluation, tasks).output
-    duplicates = _find_duplicates("data/corpus/duplicates", spec, early, None)
-    curated = _curate_all(spec, early, duplicates, index)
-
-    late_evaluation = {}
-    if late and holds_out(spec):
-        trained = tuple(Trained(curated[name], spec.sources[name].curate) for name in sorted(early))
-        size = spec.held_out_megabytes
-        late_evaluation = hold_out("data/corpus/midtrain_held_out", late, megabytes=size, trained=trained)
-        index = index_evaluation("data/corpus/midtrain_eval_index", evaluation | late_evaluation, tasks).output
-    curated |= _curate_all(
-        spec, late, _find_duplicates("data/corpus/midtrain_duplicates", spec, late, duplicates), index
-    )
-
-    fitted_on = tuple(curated[name] for name in sorted(early))
-    if tokenizer is None and spec.tokenizer:
-        tokenizer = existing_tokenizer(
-            "data/corpus/tokenizer", spec.tokenizer, spec.vocab_size, spec.bos_token, spec.eos_token
-        ).output
-    elif tokenizer is None:
-        tokenizer = train_tokenizer("data/corpus/tokenizer", fitted_on, spec.vocab_size or vocab_size).output
+    curated, held_out = _curate_all(spec, documents, eval_texts, tasks)
+    pretraining = sources_of(spec, "pretrain")
+    fitted_on = tuple(curated[name] for name in sorted(pretraining))
+    if tokenizer is None:
+        tokenizer = _own_tokenizer(spec, fitted_on, spec.vocab_size or vocab_size)
     if not isinstance(tokenizer, Input) or not tokenizer.step or not hasattr(tokenizer.step.config, "vocab_size"):
         raise MarinError("`tokenizer` must be an open model's or another corpus's. Name any other in the data file.")
     topics = spec.topics or topics
@@ -106,11 +84,15 @@ def prepare(spec: DataSpec, *, vocab_size: int = 1024, topics: int = 8, tokenize
         tokens[name] = tokenize(f"data/{name}/tokenize", curated[name], tokenizer).output
         cells[name] = sort_into_cells(f"data/{name}/sort", curated[name], tokens[name], labels, has_scores).output
 
-    overlap = find_overlap("data/corpus/overlap", extra, extra_tasks, tuple(curated[name] for name in sorted(curated)))
-    # These sources keep their passages of the `eval` sets, and the scores must say so.
+    trained_on = tuple(curated[name] for name in sorted(curated))
+    overlap = find_overlap("data/corpus/overlap", extra_texts, extra_tasks, trained_on)
+    # A source with `curate: false` keeps its passages of the `eval` sets, so their scores must report the overlap too.
     if uncurated := tuple(curated[name] for name in sorted(curated) if not spec.sources[name].curate):
-        overlap |= find_overlap("data/corpus/eval_overlap", evaluation | late_evaluation, tasks, uncurated)
-    extra_eval = {name: EvalSet(text, overlap=overlap.get(name)) for name, text in (late_evaluation | extra).items()}
+        overlap |= find_overlap("data/corpus/eval_overlap", eval_texts | held_out, tasks, uncurated)
+
+    scored_in_training = eval_texts or {name: held_out[name] for name in pretraining}
+    scored_later = {name: text for name, text in held_out.items() if name not in pretraining} | extra_texts
+    extra_eval = {name: EvalSet(text, overlap=overlap.get(name)) for name, text in scored_later.items()}
     for group, origins, items in (("eval", spec.eval, tasks), ("extra_eval", spec.extra_eval, extra_tasks)):
         for name, task in origins.items():
             if isinstance(task, Task):
@@ -126,32 +108,53 @@ def prepare(spec: DataSpec, *, vocab_size: int = 1024, topics: int = 8, tokenize
         curated=curated,
         tokens=tokens,
         cells=cells,
-        eval=tokenize_evaluation("data/corpus/eval_tokens", evaluation, tokenizer),
+        eval=tokenize_evaluation("data/corpus/eval_tokens", scored_in_training, tokenizer),
         extra_eval=extra_eval,
         _overlap=overlap,
     )
 
 
-def _read_tasks(folder: str, origins: Mapping[str, Source | Task]) -> dict[str, Input]:
-    return {name: read_task(f"{folder}/{name}/read", o).output for name, o in origins.items() if isinstance(o, Task)}
+def _read_all(folder: str, origins: Mapping[str, Source | InstalledText | Task], spec: DataSpec) -> tuple[Named, Named]:
+    """The documents of each text, and the items of each task."""
+    texts, tasks = {}, {}
+    for name, origin in origins.items():
+        if isinstance(origin, Task):
+            tasks[name] = read_task(f"{folder}/{name}/read", origin).output
+        else:
+            texts[name] = read(f"{folder}/{name}/read", origin, shard_megabytes=spec.shard_megabytes).output
+    return texts, tasks
 
 
-def _find_duplicates(name: str, spec: DataSpec, group: Mapping[str, Input], earlier: Input | None) -> Input | None:
-    sources = {key: documents for key, documents in group.items() if spec.sources[key].curate}
-    return find_duplicates(name, sources, earlier=earlier).output if sources else None
+def _curate_all(spec: DataSpec, documents: Named, eval_texts: Named, tasks: Named) -> tuple[Named, Named]:
+    """Each source's curated text, and the part that is held out of it if the spec has no evaluation text.
+
+    The same steps run once for pretraining's sources, and then for those that only midtraining adds. The second round
+    builds on the first and never the reverse, so editing a `midtrain_only` source leaves pretraining cached.
+    """
+    curated: Named = {}
+    held_out: Named = {}
+    duplicates = None
+    for phase, prefix in zip(PHASES, ("data/corpus/", "data/corpus/midtrain_"), strict=True):
+        added = {name: documents[name] for name in sources_of(spec, phase) if name not in curated}
+        if added and holds_out(spec):
+            trained = tuple(Trained(curated[name], spec.sources[name].curate) for name in sorted(curated))
+            held_out |= hold_out(f"{prefix}held_out", added, megabytes=spec.held_out_megabytes, trained=trained)
+        if phase == "pretrain" or holds_out(spec):
+            index = index_evaluation(f"{prefix}eval_index", eval_texts | held_out, tasks).output
+        if wanted := {name: result for name, result in added.items() if spec.sources[name].curate}:
+            duplicates = find_duplicates(f"{prefix}duplicates", wanted, earlier=duplicates).output
+        for name, result in added.items():
+            found = duplicates if name in wanted else None
+            removals = screen(
+                f"data/{name}/screen", name, result, duplicates=found, evaluation=index, decontaminate=name in wanted
+            )
+            curated[name] = curate(f"data/{name}/curate", removals).output
+    return curated, held_out
 
 
-def _curate_all(spec: DataSpec, group: Mapping[str, Input], duplicates: Input | None, index: Input) -> dict[str, Input]:
-    curated = {}
-    for name, documents in group.items():
-        wanted = spec.sources[name].curate
-        removals = screen(
-            f"data/{name}/screen",
-            name,
-            documents,
-            duplicates=duplicates if wanted else None,
-            evaluation=index,
-            decontaminate=wanted,
-        )
-        curated[name] = curate(f"data/{name}/curate", removals).output
-    return curated
+def _own_tokenizer(spec: DataSpec, texts: tuple[Input, ...], vocab_size: int) -> Input:
+    """The tokenizer that the spec names, or else one that is trained on `texts`."""
+    name = "data/corpus/tokenizer"
+    if spec.tokenizer:
+        return existing_tokenizer(name, spec.tokenizer, spec.vocab_size, spec.bos_token, spec.eos_token).output
+    return train_tokenizer(name, texts, vocab_size).output

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from marin import Input
 from marin.data.selection import EVERYTHING, check_weights, parse_selector
 from marin.data.tasks.items import SHAPES
 from marin.errors import MarinError
@@ -62,6 +63,19 @@ class Source:
         require_range("max_bad_records", self.max_bad_records, 0)
         require_range("max_document_megabytes", self.max_document_megabytes, 0.001, 256)
         require_range("tokens", self.tokens, 1, 1e18)
+
+
+@dataclass(frozen=True)
+class ReadConfig:
+    """The config of the step that reads a `Source`: only those of its settings that can change the documents."""
+
+    files: Input
+    text_field: str
+    score_field: str | None
+    format: str | None
+    max_bad_records: int
+    max_document_megabytes: float
+    shard_megabytes: float
 
 
 @dataclass(frozen=True)

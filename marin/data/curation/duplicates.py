@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, Input
-from marin.data.curation.shuffle import TABLE, Span, TableFile, regroup, table_files
+from marin.data.curation.spans import ROW_BITS, TABLE, Span, TableFile
 from marin.data.spec import require_range
 from marin.data.stored.shards import list_shards, map_shards, read_json, write_json
 
-ROW_BITS = 32  # a document's id is its shard's number, then its row
 _INDEX = "duplicates.json"
 _SCRATCH = "keys"
 
@@ -62,6 +61,7 @@ def read_duplicates(result: Input) -> Duplicates:
 
 def match_documents(config: DuplicatesConfig, ctx: Context) -> None:
     from marin.data.curation.minhash import KEY_COLUMNS, LOSER_COLUMNS, match_span, sign_shard
+    from marin.data.curation.shuffle import regroup, table_files
 
     earlier = read_duplicates(config.earlier) if config.earlier else Duplicates(Numbering([], [0]), [], [])
     first_shards, shards = list(earlier.numbering.first_shards), []

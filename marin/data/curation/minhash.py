@@ -9,11 +9,10 @@ import xxhash
 from rensa import RMinHash
 from upath import UPath
 
-from marin.data.curation.duplicates import ROW_BITS
-from marin.data.curation.shuffle import ROWS_IN_MEMORY, TABLE, Span
-from marin.data.curation.sorted_tables import Table, read_span, write_sorted
-from marin.data.curation.words import scramble, split_words
-from marin.data.stored.columns import offsets_of
+from marin.data.curation.shuffle import Table, read_span, write_sorted
+from marin.data.curation.spans import ROW_BITS, ROWS_IN_MEMORY, TABLE, Span
+from marin.data.curation.words import split_words
+from marin.data.stored.arrays import offsets_of, scramble
 from marin.data.stored.documents import Batch, read_batches
 from marin.data.stored.shards import Json, Shard
 

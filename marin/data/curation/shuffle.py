@@ -1,46 +1,59 @@
-"""Regrouping sorted tables in rounds, so that no task opens more than a few hundred files, however many there are."""
+"""Tables sorted by `key`, of which a task reads only its own range.
+
+They are regrouped in rounds, so that no task opens more than a few hundred files, however many there are.
+"""
 
 import itertools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from upath import UPath
 
 from marin import Context
-from marin.data.stored.shards import Json, map_shards
-
-if TYPE_CHECKING:
-    from upath import UPath
+from marin.data.curation.spans import TABLE, Span, TableFile
+from marin.data.stored.arrays import number_column, numbers_in
+from marin.data.stored.shards import Json, fetch_all, map_shards
 
 FAN_IN = 256
-ROWS_IN_MEMORY = 2_000_000
-TABLE = "table.parquet"
+_ROWS_PER_GROUP = 4096
+
+type Table = dict[str, np.ndarray]  # every column is uint64
 
 
-@dataclass(frozen=True)
-class TableFile:
-    path: "UPath"
-    rows: int
-    part: str
+def write_sorted(path: UPath, table: Table) -> int:
+    """Gives the number of rows."""
+    order = np.argsort(table["key"], kind="stable")
+    columns = [number_column(column[order]) for column in table.values()]
+    with path.open("wb") as file:
+        pq.write_table(
+            pa.Table.from_arrays(columns, list(table)),
+            file,
+            row_group_size=_ROWS_PER_GROUP,
+            compression="none",
+            use_dictionary=False,
+            write_statistics=["key"],
+        )
+    return len(order)
 
 
-@dataclass(frozen=True)
-class Span:
-    """The files that hold every row with `first <= key <= last`."""
+def read_span(span: Span, columns: Sequence[str]) -> Table:
+    """The span's rows, in the order of its files."""
+    first, last = span.first, span.last
 
-    first: int
-    last: int
-    files: Sequence[TableFile]
+    def read(path: UPath) -> Table:
+        with path.open("rb") as file:
+            reader = pq.ParquetFile(file)
+            bounds = [reader.metadata.row_group(i).column(0).statistics for i in range(reader.num_row_groups)]
+            groups = [i for i, keys in enumerate(bounds) if keys and keys.min <= last and keys.max >= first]
+            rows = reader.read_row_groups(groups, list(columns), use_threads=False)
+        keys = numbers_in(rows["key"], np.uint64)
+        wanted = (keys >= first) & (keys <= last)
+        return {name: numbers_in(rows[name], np.uint64)[wanted] for name in columns}
 
-    @property
-    def rows(self) -> int:
-        return sum(file.rows for file in self.files)
-
-    def cut(self, rows: int) -> list[tuple[int, int]]:
-        """Ranges of keys, so many that `rows` spread evenly over them fit in a worker's memory."""
-        width = self.last - self.first + 1
-        count = min(max(1, math.ceil(rows / ROWS_IN_MEMORY)), width)
-        return [(self.first + width * i // count, self.first + width * (i + 1) // count - 1) for i in range(count)]
+    tables = list(fetch_all(read, [file.path for file in span.files if file.rows]))
+    return {name: np.concatenate([np.empty(0, np.uint64), *(table.pop(name) for table in tables)]) for name in columns}
 
 
 def table_files(ctx: Context, summaries: list[tuple[str, Json]]) -> list[TableFile]:
@@ -64,7 +77,5 @@ def regroup(ctx: Context, whole: Span, columns: Sequence[str], stage: str) -> li
     return spans
 
 
-def _merge(task: tuple[Span, Sequence[str]], folder: "UPath") -> Json:
-    from marin.data.curation.sorted_tables import read_span, write_sorted
-
+def _merge(task: tuple[Span, Sequence[str]], folder: UPath) -> Json:
     return {"rows": write_sorted(folder / TABLE, read_span(*task))}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from marin import Context, ExecutorStep, Input
 from marin.data.curation.duplicates import Numbering, read_duplicates
-from marin.data.curation.shuffle import Span
+from marin.data.curation.spans import Span
 from marin.data.stored.shards import STATS, Json, Shard, list_shards, map_shards, read_stats, write_json, write_stats
 
 if TYPE_CHECKING:

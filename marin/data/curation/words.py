@@ -4,18 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marin.data.stored.columns import offsets_of
+from marin.data.stored.arrays import offsets_of, scramble
 
 _IS_LETTER = bytes(chr(byte).isalnum() or byte >= 0x80 for byte in range(256))
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-def scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer: a one-to-one map of uint64 in which every bit depends on every other."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 @dataclass(frozen=True)

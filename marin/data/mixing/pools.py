@@ -8,8 +8,7 @@ from upath import UPath
 
 from marin import Input
 from marin.data.mixing.apportion import Pool
-from marin.data.stored.arrays import read_array
-from marin.data.stored.columns import offsets_of
+from marin.data.stored.arrays import offsets_of, read_array
 from marin.data.stored.shards import fetch_all, list_shards
 from marin.data.stored.token_cache import open_tokens
 from marin.data.topics.cells import TOKEN_TABLE

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from marin.data.curation.words import scramble
+from marin.data.stored.arrays import scramble
 
 MAX_SEQUENCES = 2**48
 _FEISTEL_ROUNDS = 6

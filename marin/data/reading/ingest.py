@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from upath import UPath
 
@@ -13,13 +13,10 @@ from marin import Context
 from marin.data.reading.formats import READERS, BadRecord, Request, missing_field
 from marin.data.reading.pieces import FilePiece, cut, needs_unpacking
 from marin.data.reading.streams import copy_as_utf8, format_of, framed, open_bytes
-from marin.data.spec import MEGABYTE
+from marin.data.spec import MEGABYTE, ReadConfig
 from marin.data.stored.documents import Document, write_documents
 from marin.data.stored.shards import Json, fetch_all, map_shards, write_stats
 from marin.errors import MarinError
-
-if TYPE_CHECKING:
-    from marin.data.reading.step import ReadConfig
 
 # This many files of one size keep a machine busy, so only a larger share of a source is worth extra work to cut.
 MANY_FILES = 16
@@ -44,7 +41,7 @@ class _Tally:
     samples: list[Json] = field(default_factory=list)
 
 
-def ingest(config: "ReadConfig", ctx: Context) -> None:
+def ingest(config: ReadConfig, ctx: Context) -> None:
     files = without_litter(config.files.files)
     sizes = fetch_all(lambda file: file.stat().st_size, files)
     pieces = [FilePiece(f, f, config.format or format_of(str(f)), size) for f, size in zip(files, sizes, strict=True)]
@@ -78,7 +75,7 @@ def without_litter(files: list[UPath]) -> list[UPath]:
     return [file for file in files if not any(name.startswith(_LITTER) for name in file.parts[shared:])] or files
 
 
-def _read_all(config: "ReadConfig", files: list[FilePiece], ctx: Context) -> list[tuple[str, Json]]:
+def _read_all(config: ReadConfig, files: list[FilePiece], ctx: Context) -> list[tuple[str, Json]]:
     """Each task's part and summary, in the order of the files."""
     shard_bytes, total = int(config.shard_megabytes * MEGABYTE), sum(file.size for file in files)
     at_once = _DOWNLOADS_AT_ONCE.get(files[0].file.protocol)
@@ -128,7 +125,7 @@ def _gather(pieces: list[FilePiece], shard_bytes: int) -> list[list[FilePiece]]:
     return tasks
 
 
-def _read_pieces(task: tuple["ReadConfig", list[FilePiece]], folder: UPath) -> Json:
+def _read_pieces(task: tuple[ReadConfig, list[FilePiece]], folder: UPath) -> Json:
     """Gives nothing for a guessed range that cannot be read."""
     config, pieces = task
     tally = _Tally()
@@ -140,12 +137,12 @@ def _read_pieces(task: tuple["ReadConfig", list[FilePiece]], folder: UPath) -> J
     return {"shards": shards, **dataclasses.asdict(tally)}
 
 
-def _request(config: "ReadConfig") -> Request:
+def _request(config: ReadConfig) -> Request:
     fields = (config.text_field, config.score_field) if config.score_field else (config.text_field,)
     return Request(fields, int(config.max_document_megabytes * MEGABYTE))
 
 
-def _documents(piece: FilePiece, config: "ReadConfig", tally: _Tally) -> Iterator[Document]:
+def _documents(piece: FilePiece, config: ReadConfig, tally: _Tally) -> Iterator[Document]:
     request = _request(config)
     with open_bytes(piece.file, str(piece.original)) as stream:
         if piece.frame:

@@ -2,22 +2,9 @@
 
 from dataclasses import dataclass
 
-from marin import Context, ExecutorStep, Input, source
-from marin.data.spec import MEGABYTE, InstalledText, Source
+from marin import Context, ExecutorStep, source
+from marin.data.spec import MEGABYTE, InstalledText, ReadConfig, Source
 from marin.data.stored.shards import write_stats
-
-
-@dataclass(frozen=True)
-class ReadConfig:
-    """See `Source`, which checks these settings."""
-
-    files: Input
-    text_field: str
-    score_field: str | None
-    format: str | None
-    max_bad_records: int
-    max_document_megabytes: float
-    shard_megabytes: float
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,13 @@
-"""NumPy arrays as .npy files, on any file system."""
+"""NumPy arrays in the data steps: as .npy files on any file system, and to and from Arrow's columns.
+
+The conversions are written out because pyarrow's own import pandas, which costs each worker half a second.
+"""
 
 import io
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
 from upath import UPath
 
 
@@ -14,3 +19,36 @@ def write_array(path: UPath, array: np.ndarray) -> None:
 
 def read_array(path: UPath) -> np.ndarray:
     return np.load(io.BytesIO(path.read_bytes()))
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer: a one-to-one map of uint64 in which every bit depends on every other."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def offsets_of(lengths: np.ndarray | list[int]) -> np.ndarray:
+    """Where each of these lengths starts when they are laid end to end, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def number_column(values: np.ndarray) -> pa.Array:
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+def text_column(texts: list[bytes]) -> pa.Array:
+    offsets = offsets_of([len(text) for text in texts]).astype(np.int32)
+    return pa.Array.from_buffers(pa.string(), len(texts), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))])
+
+
+def numbers_in(column: pa.ChunkedArray, dtype: DTypeLike) -> np.ndarray:
+    chunks = [np.frombuffer(c.buffers()[1], dtype)[c.offset : c.offset + len(c)] for c in column.chunks if len(c)]
+    return np.concatenate(chunks) if chunks else np.empty(0, dtype)
+
+
+def texts_in(column: pa.ChunkedArray) -> list[bytes]:
+    return [text for chunk in column.chunks for text in chunk.view(pa.binary()).to_pylist()]

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import xxhash
 from upath import UPath
 
-from marin.data.stored.columns import number_column, numbers_in, text_column, texts_in
+from marin.data.stored.arrays import number_column, numbers_in, text_column, texts_in
 from marin.data.stored.shards import Json, Shard, spread
 
 BATCH_BYTES = 2_000_000

@@ -12,8 +12,7 @@ import tensorstore as ts
 from upath import UPath
 
 from marin import Input
-from marin.data.stored.arrays import read_array, write_array
-from marin.data.stored.columns import offsets_of
+from marin.data.stored.arrays import offsets_of, read_array, write_array
 from marin.data.stored.shards import list_shards, write_json
 from marin.overrides.tensorstore import kvstore_of
 

@@ -12,7 +12,7 @@ import gigatoken
 import numpy as np
 from tokenizers import Tokenizer
 
-from marin.data.stored.columns import offsets_of
+from marin.data.stored.arrays import offsets_of
 from marin.data.stored.documents import excerpt, read_batches
 from marin.data.stored.shards import Shard
 from marin.data.stored.token_cache import TokenDocuments

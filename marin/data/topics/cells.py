@@ -141,7 +141,7 @@ def lowest_hashes(samples: list[Json]) -> list[Json]:
 def _sort_shard(task: _Task, folder: "UPath") -> Json:
     import numpy as np
 
-    from marin.data.stored.columns import offsets_of
+    from marin.data.stored.arrays import offsets_of
     from marin.data.stored.documents import excerpt, read_batches
     from marin.data.stored.token_cache import TokenDocuments, read_cache, write_cache
 
