@@ -1,10 +1,9 @@
-"""The whole network, as a Levanter model."""
+"""The recipe's whole network: an embedding, a stack of blocks and an output head."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -12,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-import marin.overrides.levanter  # noqa: F401
 from marin.errors import MarinError
 from marin.model.attention import Attention
 from marin.model.balancing import Routing, Totals, next_bias
@@ -25,36 +23,7 @@ from marin.model.parameters import Group, Size, draw_weights, parameter, random,
 from marin.model.part_layers import PartModule, RunningLayer
 from marin.model.sharding import BATCH, device_count, gather_matrices, parameter_specs, place, rows_over, split_axes
 
-# isort: split
-import haliax as hax
-from levanter.layers.attention import AttentionMask
-from levanter.models.lm_model import LmConfig, LmExample, LmHeadModel
-
 _MOST_UNROLLED_LAYERS = 4
-
-
-@dataclass(frozen=True)
-class TransformerConfig(LmConfig):
-    """A shape and its kernels, in the form that Levanter asks for."""
-
-    shape: ModelConfig
-    kernels: Kernels = dataclasses.field(default_factory=Kernels)
-
-    @property
-    def model_type(self) -> type["Transformer"]:
-        return Transformer
-
-    @property
-    def Embed(self) -> hax.Axis:
-        return hax.Axis("embed", self.shape.width)
-
-    @property
-    def requires_explicit_mesh_axes(self) -> bool:
-        return True
-
-    def flops_per_token(self, vocab_size: int, context_length: int) -> float:
-        """Of the forward pass alone, as Levanter counts."""
-        return dataclasses.replace(self.shape, vocab_size=vocab_size, context=context_length).flops_per_token / 3
 
 
 class Block(eqx.Module):
@@ -89,7 +58,7 @@ class Block(eqx.Module):
         return x + self.feed_forward_filter(fed, layer.segments), routing
 
 
-class Transformer(LmHeadModel):
+class Transformer(eqx.Module):
     """The recipe's network. Tokens, segments, targets and weights are all [batch, position].
 
     A segment is a run of equal ids, one for each packed document. Methods use the current mesh, if there is one.
@@ -180,56 +149,6 @@ class Transformer(LmHeadModel):
             )
         return on_device(place(self, specs), place(batch, rows))
 
-    # What follows is Levanter's interface, on named arrays.
-
-    @classmethod
-    def init(cls, Vocab: hax.Axis, config: TransformerConfig, *, key: Array) -> Self:
-        return cls.create(dataclasses.replace(config.shape, vocab_size=Vocab.size), key, config.kernels)
-
-    @property
-    def config(self) -> TransformerConfig:
-        return TransformerConfig(self.shape.context, self.shape, self.kernels)
-
-    @property
-    def Vocab(self) -> hax.Axis:
-        return hax.Axis("vocab", self.shape.vocab_size)
-
-    def activations(
-        self, input_ids: hax.NamedArray, attn_mask: AttentionMask | None = None, *, key: Any = None, pos_ids: Any = None
-    ) -> hax.NamedArray:
-        """Only the mask's segments are used: attention is always causal, and positions are relative."""
-        hidden, _ = self._run(lambda hidden, _: hidden, self._dropless_kernels, *_rows(input_ids, attn_mask))
-        return hax.named(hidden.reshape(*input_ids.array.shape, -1), (*input_ids.axes, self.Embed))
-
-    def get_lm_head(self) -> hax.NamedArray:
-        return hax.named(place(self.head, PartitionSpec()), (self.Embed, self.Vocab))
-
-    def compute_next_token_loss(
-        self,
-        example: LmExample,
-        *,
-        key: Any = None,
-        reduction: Callable[..., Any] | None = hax.mean,
-        reduction_axis: Any = None,
-        logsumexp_weight: float | None = None,
-    ) -> hax.NamedArray:
-        """Levanter's own version cannot take a sharded head."""
-        tokens, segments = _rows(example.tokens, example.attn_mask)
-        targets = jnp.roll(tokens, -1, axis=1)
-        (losses, _), _ = self._losses(tokens, segments, targets, logsumexp_weight or 0.0, self._dropless_kernels)
-        weights = example.loss_weight * LmExample.causal_loss_mask(example.tokens.axes[-1])
-        weighted = hax.named(losses.reshape(example.tokens.array.shape), example.tokens.axes) * weights
-        if reduction is None:
-            return weighted
-        reduced = reduction(weighted, axis=reduction_axis)
-        return reduced / hax.mean(weights, axis=reduction_axis) if reduction is hax.mean else reduced
-
-    def resize_vocab(self, new_size: int, key: Array | None = None) -> Self:
-        raise MarinError(
-            f"The model cannot change its vocabulary from {self.shape.vocab_size} to {new_size} tokens. "
-            "Create it with the tokenizer's vocab_size."
-        )
-
 
 def _forward(
     shards: Transformer, specs: Transformer, tokens: Array, segments: Array, kernels: Kernels
@@ -262,11 +181,3 @@ def _forward(
     each_layers = (shards.blocks, jnp.arange(config.layers), is_global, shards.bias)
     x, routing = jax.lax.scan(layer, x, each_layers, unroll=unroll)
     return ends.final_norm(x).reshape(*tokens.shape, -1), ends.head, routing
-
-
-def _rows(input_ids: hax.NamedArray, mask: AttentionMask | None) -> tuple[Array, Array]:
-    """Tokens and segments as [batch, position], from named arrays whose last axis is the position."""
-    tokens = input_ids.array.reshape(-1, input_ids.array.shape[-1])
-    if mask is None or mask.segment_ids is None:
-        return tokens, jnp.zeros_like(tokens)
-    return tokens, hax.broadcast_to(mask.segment_ids[0], input_ids.axes).array.reshape(tokens.shape)

@@ -1,19 +1,12 @@
-import dataclasses
-
-import haliax as hax
 import jax
 import numpy as np
 import pytest
 
-from marin.model import Kernels, recipe_shape
+from marin.model import recipe_shape
 from marin.model.parameters import list_parameters
-from marin.model.transformer import Transformer, TransformerConfig
+from marin.model.transformer import Transformer
 from tests.model import reference
 from tests.model.toys import by_name, jit, loss_and_gradients, scrambled, toy_batch, toy_shape
-
-# isort: split
-from levanter.layers.attention import AttentionMask
-from levanter.models.lm_model import LmExample
 
 pytestmark = pytest.mark.slow
 
@@ -102,21 +95,3 @@ def test_the_loss_and_every_gradient_match_the_plain_reading():
 def test_huge_attention_scores_do_not_overflow():
     config = toy_shape(layers=1, query_scale=200.0)
     assert np.isfinite(logits(scrambled(config), *toy_batch(config)[:2])).all()
-
-
-def test_it_is_a_levanter_model():
-    config = toy_shape(layers=1)
-    model, (tokens, segments, _, _) = scrambled(config), toy_batch(config)
-    axes = ("batch", "position")
-    mask = AttentionMask.causal().with_segment_ids(hax.named(segments, axes))
-    example = LmExample(hax.named(tokens, axes), hax.named(np.ones(tokens.shape, np.float32), axes), mask)
-
-    named_logits, loss = jit(lambda model: (model(example.tokens, mask), model.compute_next_token_loss(example)))(model)
-
-    weights = by_name(model)
-    np.testing.assert_allclose(named_logits.array, reference.logits(weights, config, tokens, segments), atol=1e-4)
-    cross_entropy, _ = reference.token_losses(weights, config, tokens[:, :-1], segments[:, :-1], tokens[:, 1:])
-    assert loss.scalar() == pytest.approx(cross_entropy.mean(), abs=1e-5)
-    levanter_config = TransformerConfig(config.context, config, Kernels(recompute=True))
-    built = jax.eval_shape(lambda: levanter_config.build(hax.Axis("vocab", 64), key=jax.random.key(0)))
-    assert (built.shape, built.kernels.recompute) == (dataclasses.replace(config, vocab_size=64), True)
