@@ -31,7 +31,7 @@ from marin.model.sharding import BATCH, build_mesh
 from marin.train import Operation, RunSpec, Tracking, pretrain
 from marin.train.cards import CARDS
 from marin.train.monitor import Monitor
-from marin.train.trainer import fresh_state, update, update_settings
+from marin.train.update import fresh_state, update, update_settings
 
 # isort: split
 import haliax as hax
@@ -93,7 +93,7 @@ def marin_step(run: RunSpec) -> Step:
     def step() -> object:
         nonlocal state
         with jax.set_mesh(mesh):
-            state = update(state, batch, **update_settings(run, mesh.size)).new_state
+            state, _ = update(state, batch, **update_settings(run, mesh.size))
         return state
 
     return step

@@ -20,13 +20,11 @@ from marin.model.config import ModelConfig
 from marin.model.levanter.declared import AnyModel
 from marin.model.parameters import Group, Parameter, Size, map_parameters
 
-from levanter.utils.mesh import MeshConfig  # isort: skip
-
 REPLICA, DATA, EXPERT = "replica_dcn", "data", "expert"
 DOMAIN = (DATA, EXPERT)
 BATCH = (REPLICA, DATA, EXPERT)
 
-# Levanter's trainer expects the last two. They always have size 1.
+# Levanter's layers may name the last two. They always have size 1.
 _AXES = (*BATCH, "replica", "model")
 _EXPLICIT = (AxisType.Explicit,) * len(_AXES)
 
@@ -34,11 +32,6 @@ _EXPLICIT = (AxisType.Explicit,) * len(_AXES)
 def expert_shards(config: AnyModel, devices_per_domain: int) -> int:
     """Over how many of a domain's devices the experts are spread. The rest of the domain splits each matrix."""
     return math.gcd(config.experts, devices_per_domain) if isinstance(config, ModelConfig) and config.routed else 1
-
-
-def mesh_config(expert_shards: int = 1) -> MeshConfig:
-    """The mesh for Levanter's `TrainerConfig`, which also needs `use_explicit_mesh_axes=True`."""
-    return MeshConfig(axes={DATA: -1, EXPERT: expert_shards}, compute_mapping={"batch": list(BATCH)}, param_mapping={})
 
 
 def build_mesh(config: AnyModel, domains: int = 1, devices: Sequence[Any] | None = None) -> Mesh:

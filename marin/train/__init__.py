@@ -1,4 +1,4 @@
-"""Pretraining, midtraining and forks, on Levanter's trainer."""
+"""Pretraining, midtraining and forks."""
 
 from marin.train.config import Checkpoints, Operation, RunSpec, Tracking
 from marin.train.history import Evaluation, Join, Metric, Run

@@ -11,7 +11,6 @@ import numpy as np
 from jax.experimental.array_serialization.serialization import GlobalAsyncCheckpointManager
 from jax.sharding import Mesh
 from levanter.checkpoint import load_checkpoint, save_checkpoint
-from levanter.trainer_state import TrainerState
 from upath import UPath
 
 import marin.overrides.levanter  # noqa: F401
@@ -26,12 +25,12 @@ from marin.train.devices import on_any_rank
 from marin.train.history import Run, write_history
 from marin.train.open_models import CONFIG_FILE
 from marin.train.runs import checkpoint_name, checkpoint_steps
-from marin.train.trainer import fresh_state
+from marin.train.update import TrainState, fresh_state
 
 _SECONDS_BETWEEN_LISTINGS = 10
 
 
-def first_state(config: TrainConfig, mesh: Mesh) -> TrainerState:
+def first_state(config: TrainConfig, mesh: Mesh) -> TrainState:
     weights = config.open_weights
     model = load_model(config.model, config.operation.kernels, weights.path, mesh) if weights else None
     # The key is an argument, so that runs which differ in their seed share the compiled code.
@@ -39,7 +38,7 @@ def first_state(config: TrainConfig, mesh: Mesh) -> TrainerState:
     return start(model, np.asarray(jax.random.PRNGKey(config.seed)))
 
 
-def load_state(config: TrainConfig, folder: UPath, mesh: Mesh) -> TrainerState:
+def load_state(config: TrainConfig, folder: UPath, mesh: Mesh) -> TrainState:
     return load_checkpoint(eqx.filter_eval_shape(fresh_state, config), str(folder), mesh=mesh)
 
 
@@ -78,7 +77,7 @@ class Checkpointer:
     def _is_permanent(self, step: int) -> bool:
         return step in self._kept_steps or checkpoint_name(step) in self._wanted
 
-    def save(self, state: TrainerState, run: Run) -> None:
+    def save(self, state: TrainState, run: Run) -> None:
         ctx, step = self._ctx, run.step
         ctx.allow(SLOW_SECONDS)
         # By default, the first rank to finish writing would wait only five minutes for the last.

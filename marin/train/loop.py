@@ -8,8 +8,6 @@ import math
 import statistics
 from typing import Any
 
-from jax.sharding import Mesh
-from levanter.trainer_state import TrainerState
 from upath import UPath
 
 from marin import Context, Preempted
@@ -25,7 +23,8 @@ from marin.train.monitor import Monitor
 from marin.train.runs import checkpoint_name, checkpoint_steps
 from marin.train.scoring import Windows, total_nats
 from marin.train.tracking import choose_tracking_id
-from marin.train.trainer import RunTrainer
+from marin.train.trainer import batches_of, updates
+from marin.train.update import TrainState
 
 
 class _DivergedError(MarinError):
@@ -47,7 +46,7 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
         ):
             state = load_state(config, origin, mesh) if origin else first_state(config, mesh)
             try:
-                _train(config, ctx, mesh, state, run, monitor, Checkpointer(config, ctx, tracking_id))
+                _train(config, ctx, state, run, monitor, Checkpointer(config, ctx, tracking_id))
             except _DivergedError as error:  # every rank sees the same figures
                 if not config.may_diverge:
                     raise
@@ -57,13 +56,7 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
 
 
 def _train(
-    config: TrainConfig,
-    ctx: Context,
-    mesh: Mesh,
-    state: TrainerState,
-    run: Run,
-    monitor: Monitor,
-    checkpointer: Checkpointer,
+    config: TrainConfig, ctx: Context, state: TrainState, run: Run, monitor: Monitor, checkpointer: Checkpointer
 ) -> None:
     phases = [(leg.sequence, leg.mixture, leg.context) for leg in config.legs]
     dataset = open_training_data(phases=phases, seed=config.seed, share=config.data_share)
@@ -76,9 +69,10 @@ def _train(
         run.initial = _evaluate(state.model, held_out, run, config.eval_tokens)
         ctx.allow(SLOW_SECONDS)
 
-    with RunTrainer(config, mesh, config.stop_step) as trainer:
-        updates = trainer.updates(state, dataset, sequences_of(config.legs, run.step + 1).start)
-        for step, (state, figures) in enumerate(updates, start=run.step + 1):
+    steps = range(run.step + 1, config.stop_step + 1)
+    with batches_of(dataset, config.batch, sequences_of(config.legs, steps.start).start) as next_batch:
+        results = updates(config, state, next_batch)
+        for step, (state, figures) in zip(steps, results, strict=False):
             _require_finite(step, {name: figures[name] for name in ("loss", "grad_norm")})
             known: dict[str, Any] = {name: None if math.isnan(value) else value for name, value in figures.items()}
             run.metrics.append(Metric(step, config.tokens_at(step), **known))

@@ -16,7 +16,7 @@ from marin.model.memory import activation_bytes, evaluation_bytes, levanter_acti
 from marin.model.sharding import BATCH, EXPERT, abstract_mesh
 from marin.train.config import RunSpec, count_microbatches
 from marin.train.scoring import TOKENS_PER_DEVICE
-from marin.train.trainer import fresh_state, update, update_settings
+from marin.train.update import fresh_state, update, update_settings
 
 _COPIES_OF_LOGITS = 3
 

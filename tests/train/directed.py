@@ -77,15 +77,15 @@ def train_with_stops(config, ctx):
 
 
 def train_until_it_diverges(config, ctx):
-    from marin.train.trainer import RunTrainer
+    from marin.train import loop
 
-    updates = RunTrainer.updates
+    updates = loop.updates
 
     def spoiled(*arguments):
         for step, (state, figures) in enumerate(updates(*arguments), start=config.start_step + 1):
             yield state, figures | ({"loss": math.nan} if step == DIVERGES_AT else {})
 
-    RunTrainer.updates = spoiled
+    loop.updates = spoiled
     train(config, ctx)
 
 
