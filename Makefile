@@ -2,10 +2,20 @@ BIN := .venv/bin
 
 .PHONY: setup hero test test-quick test-wheel lint lock
 
-setup: .venv/.ready
+# The CUDA packages are added where nvidia-smi lists a card. GPU=1 adds them anyway, and GPU=0 declines them.
+GPU ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo 1 || echo 0)
+ifeq ($(filter 0 1,$(GPU)),)
+$(error GPU is "$(GPU)". Give GPU=1 for the CUDA packages, or GPU=0 to do without)
+endif
+
+setup: .venv/.ready $(if $(filter 1,$(GPU)),.venv/.cuda)
 
 .venv/.ready: pyproject.toml requirements.lock scripts/setup.sh
 	scripts/setup.sh
+	touch $@
+
+.venv/.cuda: .venv/.ready infra/requirements.lock
+	scripts/setup.sh cuda
 	touch $@
 
 hero: setup

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import hero_535b
-from scales import SCALES, gb200s, h100s, scale_for
+from scales import SCALES
 
 from marin import ExecutorStep, MarinError, Outcome, executor_main
-from marin.data import load_data_file, mix, prepare
+from marin.data import mix, prepare
 from marin.model import AdamW, levanter_model
 from marin.train import RunSpec, midtrain, open_model, pretrain, read_run
 
@@ -45,9 +45,9 @@ class Options(hero_535b.Options):
 
 
 def build(options: Options) -> list[ExecutorStep]:
-    if options.hero_flops or options.days or options.tokens_per_param or options.max_backtest_error:
+    if options.hero_flops or options.days or options.deadline or options.tokens_per_param or options.max_backtest_error:
         raise MarinError("This experiment has no ladder to size. Give its length as --steps.")
-    scale_name = options.scale or scale_for(None, options.gpus, None)
+    scale_name = options.scale_name
     scale, (default, context, batch, steps, lr) = SCALES[scale_name], PLANS[scale_name]
 
     location, stated = options.model or default, None
@@ -57,13 +57,9 @@ def build(options: Options) -> list[ExecutorStep]:
     label = hero_535b.label_of(location)
     base = open_model(f"open/{label}", location, model=stated)
 
-    sources = load_data_file(options.data) if options.data else scale.data()
-    sources = sources.with_mixture(midtrain=options.midtrain_mixture)
-    corpus = prepare(sources, topics=scale.topics, tokenizer=base.tokenizer)
+    corpus = prepare(hero_535b.sources_of(options), topics=scale.topics, tokenizer=base.tokenizer)
 
-    machines = scale.design.hero.operation or scale.design.operation
-    if options.gpus:
-        machines = (gb200s if scale_name == "full" else h100s)(options.gpus)
+    machines = hero_535b.machines_of(options).operation(scale.design.hero.operation or scale.design.operation)
     context = min(context, base.model.context)
     run = RunSpec(
         model=base.at_context(context),

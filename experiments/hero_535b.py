@@ -4,20 +4,28 @@ python experiments/hero_535b.py                          # a miniature, on a lap
 python experiments/hero_535b.py --scale full --dry_run   # the plan for 535B-A23B on 704 GPUs
 """
 
+import dataclasses
+import functools
 import math
 import re
+import shlex
 import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from scales import SCALES, gb200s, h100s, on_machines, scale_for
+from machines import Machines, card_here
+from scales import SCALES, scale_for
 
 from marin import ExecutorStep, MarinError, Outcome, executor_main
-from marin.data import Corpus, Mixture, composition, load_data_file, mix, prepare
+from marin.data import Corpus, DataSpec, Mixture, composition, load_data_file, mix, prepare
 from marin.evaluate import evaluate, export, sample
 from marin.report import closing_table, report
 from marin.scaling import Design, Method, Target, fit, forecast, ladder
-from marin.train import OpenModel, midtrain, open_model, preflight, pretrain
+from marin.scaling.costs import costs_text, hero_days_within
+from marin.train import OpenModel, Operation, midtrain, open_model, preflight, pretrain
+from marin.train.cards import card_named
+
+MOST_GPUS = 2**20
 
 
 @dataclass(frozen=True)
@@ -29,22 +37,42 @@ class Options:
     lr_scale: float = 1.0  # on the recipe's learning rates, in every run
     tokens_per_param: float | None = None  # for each active parameter. Lower it if you have less data
     hero_flops: float | None = None  # design the ladder and the hero for this budget
-    gpus: int | None = None  # train on this many GPUs: H100s, or GB200s with `--scale full`
-    days: float | None = None  # with --gpus, the hero's budget
+    gpus: int | None = None  # train on this many GPUs: H100s, or GB200s with `--scale full`, unless --card says
+    days: float | None = None  # with --gpus, the budget of the hero alone
     fit: Method = field(default_factory=Method)  # how the ladder is fitted
     max_backtest_error: float | None = None  # hold the hero back if the ladder's backtest is worse, as 0.03 for 3%
     beside: str | None = None  # open models to score beside the hero: hub names or folders, with commas between
     eval_context: int | None = None  # score every model at this context, and not each at its own
     preflight: bool = False  # run nothing: lower each training step on its mesh, and report memory, storage and days
+    card: str | None = None  # your GPU, as A100, 'RTX 4090' or '48GB,362TFLOPS'. Left out: this machine's
+    utilisation: float | None = None  # the share of the card's peak that you measured, as 0.3 for 30%
+    deadline: float | None = None  # days in which the data, the ladder and the hero must all end
 
     def __post_init__(self) -> None:
         if self.scale is not None and self.scale not in SCALES:
             raise MarinError(f"There is no scale {self.scale!r}. Choose from {', '.join(SCALES)}.")
-        for name in ("hero_flops", "gpus", "days"):
+        for name in ("hero_flops", "gpus", "days", "deadline"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise MarinError(f"--{name} is {value}. Make it a finite number above 0.")
-        if self.days and (self.hero_flops or not self.gpus):
-            raise MarinError("Give the budget either as --hero_flops, or as --gpus with --days.")
+        if self.gpus and self.gpus > MOST_GPUS:
+            raise MarinError(f"--gpus is beyond any cluster. The most is {MOST_GPUS:,}.")
+        if sum(map(bool, (self.hero_flops, self.days, self.deadline))) > 1 or (self.days and not self.gpus):
+            raise MarinError("Give one budget: --hero_flops, or --gpus with --days, or --gpus with --deadline.")
+        if self.card is not None:
+            card_named(self.card)
+        if self.utilisation is not None and not 0.001 <= self.utilisation <= 1:
+            raise MarinError(f"--utilisation is {self.utilisation}. Give a share from 0.001 to 1, as 0.3 for 30%.")
+
+    @property
+    def budget_rate(self) -> Operation:
+        """The card and the utilisation at which --days become FLOPs. Only typed flags count, so that keys hold."""
+        card = self.card or ("GB200" if self.scale == "full" else "H100")
+        return Operation(card=card, utilisation=self.utilisation or Operation.utilisation)
+
+    @property
+    def scale_name(self) -> str:
+        gpus = self.gpus or (1 if self.card else None)
+        return self.scale or scale_for(self.hero_flops, gpus, self.days or self.deadline, self.budget_rate)
 
 
 @dataclass(frozen=True)
@@ -79,12 +107,11 @@ class Voyage:
 
 def declare(options: Options, /, **changes: Any) -> Voyage:
     """`changes` are to the design, as `Design.changed` takes them. The hero keeps to a budget despite them."""
-    name = options.scale or scale_for(options.hero_flops, options.gpus, options.days)
+    name = options.scale_name
     scale = SCALES[name]
 
     # Read, curate and tokenize.
-    sources = load_data_file(options.data) if options.data else scale.data()
-    sources = sources.with_mixture(midtrain=options.midtrain_mixture)
+    sources = sources_of(options)
     corpus = prepare(sources, vocab_size=scale.vocab_size, topics=scale.topics)
 
     # Size the runs.
@@ -137,6 +164,9 @@ def announce(voyage: Voyage) -> None:
 
 
 def unless_preflight(steps: list[ExecutorStep], options: Options) -> list[ExecutorStep]:
+    """Print what the steps will take on GPUs, and return them to be run, unless the user asked only for a check."""
+    if machines_of(options).operation(SCALES[options.scale_name].design.operation).resources.gpu:
+        print(costs_text(steps, sources_of(options), options.deadline), end="\n\n", file=sys.stderr)
     if options.preflight:
         print(preflight(steps))
         sys.exit(0)
@@ -152,11 +182,52 @@ def sized(design: Design, options: Options, changes: dict[str, Any]) -> Design:
     design = design.changed(seed=options.seed, lr_scale=options.lr_scale)
     typed = {} if options.tokens_per_param is None else {"tokens_per_param": options.tokens_per_param}
     design = design.changed(**typed | changes)
-    if options.gpus:
-        design = on_machines(design, (gb200s if options.scale == "full" else h100s)(options.gpus))
+    machines = machines_of(options)
+    design = machines.place(design)
+    if options.hero_flops:
+        return design.for_budget(options.hero_flops)
     if options.days:
-        return design.for_days(options.days)
-    return design.for_budget(options.hero_flops) if options.hero_flops else design
+        budgeted = dataclasses.replace(
+            design.operation, card=options.budget_rate.card, utilisation=options.budget_rate.utilisation
+        )
+        note(f"--days sizes the hero alone, at {budgeted.utilisation:.1%}. To fit the whole graph, give --deadline.")
+        return design.changed(operation=budgeted).for_days(options.days).changed(operation=design.operation)
+    if options.deadline:
+        operation = design.operation
+        if not operation.resources.gpu:
+            raise MarinError("--deadline estimates the time on GPUs, and this scale has none. Add --gpus or --card.")
+        days = hero_days_within(options.deadline, design, sources_of(options))
+        note(
+            f"These flags give the same runs, even if a later release estimates otherwise: --scale {machines.scale} "
+            f"--gpus {operation.devices} --card {shlex.quote(operation.card)} --days {days:g} "
+            f"--utilisation {operation.utilisation}"
+        )
+        return design.for_days(days)
+    return design
+
+
+def sources_of(options: Options) -> DataSpec:
+    sources = load_data_file(options.data) if options.data else SCALES[options.scale_name].data()
+    return sources.with_mixture(midtrain=options.midtrain_mixture)
+
+
+def machines_of(options: Options) -> Machines:
+    """The user's flags, and without --card the card of this machine, if one node is all that the runs need."""
+    scale, card = options.scale_name, options.card
+    gpus = options.gpus or int(SCALES[scale].design.operation.resources.total_gpus)
+    if card is None and options.scale != "full" and 0 < gpus <= 8 and (found := card_here(gpus)):
+        card = found[0]
+        note(found[1])
+    if options.utilisation and not (gpus or card):
+        note("--utilisation changes nothing here: this scale trains on the CPU.")
+    racks = scale == "full" and (options.scale == "full" or not options.gpus)
+    return Machines(scale, options.gpus, card, options.utilisation, racks)
+
+
+@functools.cache
+def note(text: str) -> None:
+    """Say it once, however many voyages a script declares."""
+    print(text, file=sys.stderr)
 
 
 def label_of(location: str) -> str:

@@ -6,6 +6,7 @@ The shapes of `full` are the Marin team's. The smaller scales shrink their const
 import contextlib
 import dataclasses
 import math
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,10 @@ from marin.scaling import Design, Size
 from marin.train import Checkpoints, Operation
 
 DATA_FILES = Path(__file__).parent / "data"
+
+# The share of its cards' peak that each scale's hero is expected to reach, and that a plan's days assume.
+# These are estimates from the compiled program (benchmarks/gpu_roofline.py), and not measurements.
+UTILISATION = {"gpu": 0.22, "node": 0.20, "full": 0.22}
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def cpus(count: int) -> Operation:
 def h100s(count: int) -> Operation:
     nodes = math.ceil(count / 8)
     if count % nodes:
-        raise MarinError(f"{count} H100s do not fill {nodes} nodes evenly. Use up to 8, or a multiple of 8.")
+        raise MarinError(f"{count} GPUs do not fill {nodes} nodes evenly. Use up to 8, or a multiple of 8.")
     gpus = count // nodes
     return Operation(
         resources=Resources(cpu=2 * gpus, gpu=gpus, nodes=nodes, nodes_per_domain=1),
@@ -141,14 +146,17 @@ SCALES = {
 }
 
 
-def scale_for(flops: float | None, gpus: int | None, days: float | None) -> str:
-    """The scale whose hero is nearest to a budget. Without a budget, the one that suits the GPUs."""
+def scale_for(flops: float | None, gpus: int | None, days: float | None, operation: Operation | None = None) -> str:
+    """The scale whose hero is nearest to a budget. Without a budget, the one that suits the GPUs.
+
+    `operation` gives the card and the utilisation at which days become FLOPs: by default an H100 at 24.1%.
+    """
     if gpus and days:
-        flops = gpus * days * 24 * h100s(1).flops_per_gpu_hour
+        flops = min(gpus * days * 24 * (operation or Operation()).flops_per_gpu_hour, sys.float_info.max)
     if flops is None:
         return "local" if gpus is None else "gpu" if gpus < 8 else "node"
     designs = {name: scale.design.changed(vocab_size=scale.vocab_size) for name, scale in SCALES.items()}
-    nearest = sorted(designs, key=lambda name: abs(math.log(designs[name].hero_run.total_flops / flops)))
+    nearest = sorted(designs, key=lambda name: abs(math.log(designs[name].hero_run.total_flops) - math.log(flops)))
     for name in nearest:
         with contextlib.suppress(MarinError):  # its heads may be too wide for a ladder below so small a hero
             designs[name].for_budget(flops)

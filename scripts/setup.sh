@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Build .venv from requirements.lock. Gets uv if it is missing. PYTHON names the interpreter to use.
+# `setup.sh cuda` adds the CUDA packages to that .venv, at the versions of infra/requirements.lock.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -35,6 +36,17 @@ if ! uv --version >/dev/null 2>&1; then
     "${python:-python3}" -m venv .tools && .tools/bin/pip install --quiet uv ||
         fail "could not install uv. Install it yourself (https://docs.astral.sh/uv/), then run 'make setup' again."
     PATH="$PWD/.tools/bin:$PATH"
+fi
+
+if [ "${1:-}" = cuda ]; then
+    [ "$(uname -s)" = Linux ] || fail "the CUDA packages exist only for Linux. Run 'make setup GPU=0'."
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1) || true
+    if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then
+        echo "setup: warning: CUDA 13 needs NVIDIA's driver 580 or later. Upgrade from $driver before you train." >&2
+    fi
+    echo "Installing the locked CUDA packages into .venv (4 GB). GPU=0 does without them."
+    uv pip install --quiet --python .venv/bin/python --constraint infra/requirements.lock --editable '.[gpu]'
+    exit
 fi
 
 if ! is_supported .venv/bin/python; then

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -154,7 +155,7 @@ class Design:
         Here the machines are the budget, so each batch that is large enough becomes a multiple of their number.
         """
         devices = self.operation.devices
-        design = self.for_budget(devices * days * 24 * self.operation.flops_per_gpu_hour)
+        design = self.for_budget(min(devices * days * 24 * self.operation.flops_per_gpu_hour, sys.float_info.max))
 
         def spread(size: Size, least: int) -> Size:
             batch = design.changed(batch_scale=1.0)._run(size).batch
@@ -181,10 +182,9 @@ class Design:
         hero, offered = self.hero_run, (self.hero.operation or self.operation).devices
         operation = hero.operation
         if operation.resources.gpu:
-            days = hero.total_flops / operation.flops_per_gpu_hour / operation.devices / 24
             yield (
-                f"The hero takes {days:,.1f} days on {operation.devices} x {operation.card}, "
-                f"at {operation.utilisation:.0%} of their peak."
+                f"The hero takes {hero.days:,.1f} days on {operation.devices} x {operation.card}, "
+                f"an estimate at {100 * operation.utilisation:.3g}% of their peak."
             )
             if operation.devices < offered:
                 yield f"The other {offered - operation.devices} GPUs stay idle: its batch does not divide by {offered}."
@@ -223,6 +223,10 @@ class Design:
 
     def _run(self, size: Size) -> RunSpec:
         model, tokens, operation = self._model(size), self._tokens(size), size.operation or self.operation
+        if size.width < self.hero.width:
+            # Narrow matrices keep a card less busy. The square root is an assumption, and is in no key.
+            slowed = operation.utilisation * math.sqrt(size.width / self.hero.width)
+            operation = dataclasses.replace(operation, utilisation=six_digits(slowed))
         batch = max(1, round(self.batch_scale * (size.batch or _recipe_batch(tokens, model.context))))
         steps = max(EVALUATIONS, round(tokens / (batch * model.context)))
         optimizer = sized_optimizer(

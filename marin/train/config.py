@@ -59,14 +59,14 @@ class Operation:
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     tracking: Tracking = field(default_factory=Tracking)
     watchdog_seconds: float | None = None  # restart after this long without progress
-    card: str = "H100"  # for estimates of time and memory. To require a card, set `resources.accelerator`
+    card: str = "H100"  # as `card_named` takes it, for estimates. To require a card, set `resources.accelerator`
     utilisation: float = 0.241  # the share of the card's peak that estimates assume; the Marin team's run reached it
 
     def __post_init__(self) -> None:
         splits = self.microbatch_tokens is None or is_count(self.microbatch_tokens)
         _require(splits, "microbatch_tokens", self.microbatch_tokens, "a whole number above 0, or None")
         object.__setattr__(self, "card", card_named(self.card).name)
-        _require(0 < self.utilisation <= 1, "utilisation", self.utilisation, "above 0 and at most 1")
+        _require(0 < self.utilisation <= 1, "utilisation", self.utilisation, "above 0 and at most 1, as 0.3 for 30%")
 
     @property
     def flops_per_gpu_hour(self) -> float:
@@ -139,6 +139,11 @@ class RunSpec:
     @property
     def total_flops(self) -> int:
         return self.total_tokens * self.model.flops_per_token
+
+    @property
+    def days(self) -> float:
+        """An estimate of the whole run's time on its operation's GPUs."""
+        return self.total_flops / self.operation.flops_per_gpu_hour / self.operation.devices / 24
 
     @property
     def evaluation_steps(self) -> list[int]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from marin.executor.store.storage import storage_for
-from tests.experiments.voyage import Voyage
+from tests.experiments.voyage import Voyage, imported
 from tests.train.tiny import write_data
 
 SMOKE = ("--scale", "smoke")
@@ -47,7 +47,8 @@ def test_the_full_plan_is_the_published_one_and_needs_no_network(empty):
     first, second = (plan[f"full/hero/{phase}"]["facts"] for phase in ("pretrain", "midtrain"))
     assert (first["tokens"], second["tokens"]) == pytest.approx((15e12, 3.75e12), rel=1e-5)
     assert first["flops"] + second["flops"] == pytest.approx(2.81e24, rel=2e-3)
-    assert first["days"] + second["days"] == pytest.approx(18.75e12 / 2.83e6 / 86400, rel=0.01)
+    share = imported("scales").UTILISATION["full"]
+    assert first["days"] + second["days"] == pytest.approx(2.81e24 / (704 * 2.5e15 * share) / 86400, rel=0.01)
     assert empty.outside_calls == []
     assert not empty.prefix.exists()
 

@@ -14,6 +14,11 @@ from marin import executor_main
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
+def imported(script):
+    with mock.patch.object(sys, "path", [str(EXPERIMENTS), *sys.path]):
+        return importlib.import_module(script)
+
+
 @dataclass
 class Voyage:
     """A store, and a folder for what its runs printed and for the outside calls that they tried."""
