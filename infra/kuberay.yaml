@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: marin  # give this account access to the bucket, through your cloud's workload identity
+  name: marin  # needs access to the bucket. docs/clusters.md says which kinds of credentials checkpoints can use
 ---
 # Lets the pods of a rack reach each other's GPU memory over NVLink.
 apiVersion: resource.nvidia.com/v1beta1
@@ -67,10 +67,27 @@ spec:
               requests: {cpu: "16", memory: 64Gi}
               limits: {cpu: "16", memory: 64Gi}
   workerGroupSpecs:
+    # The data steps use no GPU and can take days. Run them on these, before the racks are booked.
+    - groupName: data
+      replicas: 8  # EDIT: 0 once the mixtures are planned
+      minReplicas: 0
+      maxReplicas: 64
+      rayStartParams:
+        object-store-memory: "4000000000"
+      template:
+        spec:
+          serviceAccountName: marin
+          containers:
+            - name: ray
+              image: *image
+              command: *command
+              envFrom: *secrets
+              resources:
+                limits: {cpu: "64", memory: 256Gi}
     - groupName: gb200
       # EDIT: one pod on each of the 18 nodes of 11 racks. A gang takes 16 of a rack, and the other two are spares.
-      replicas: 198
-      minReplicas: 198
+      replicas: 198  # 0 while only the data steps run
+      minReplicas: 0
       maxReplicas: 198
       rayStartParams:
         num-gpus: "4"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run an experiment on a Ray cluster inside a Slurm job. Submit it from a checkout that every node sees:
-#   sbatch --nodes 4 infra/slurm.sbatch experiments/hero_535b.py --gpus 32 --days 7 --prefix /shared/store
+#   sbatch --nodes 4 infra/slurm.sbatch experiments/hero_535b.py --gpus 32 --deadline 7 --prefix /shared/store
+# On GB200 racks add `--gpus-per-node 4 --segment 16`, or Slurm may give nodes that form no whole NVLink domains.
 # Ten minutes before the time limit, training saves and the job is queued again, until the experiment is done.
 #SBATCH --job-name=marin
 #SBATCH --exclusive

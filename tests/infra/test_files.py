@@ -37,7 +37,7 @@ def groups(manifests):
 
 
 def test_the_scripts_pass_shellcheck():
-    lint("shellcheck", INFRA / "slurm.sbatch", INFRA / "with_domain.sh")
+    lint("shellcheck", INFRA / "slurm.sbatch", INFRA / "with_domain.sh", ROOT / "scripts/setup.sh")
 
 
 def test_the_image_passes_hadolint():
@@ -62,8 +62,8 @@ def test_the_image_gets_all_of_the_package_and_no_file_that_holds_a_secret(tmp_p
     def copied(root):
         return {file for pattern in exceptions for file in root.glob(pattern.removeprefix("!"))}
 
-    package = {file for file in (ROOT / "marin").rglob("*") if file.is_file() and "__pycache__" not in file.parts}
-    assert package <= copied(ROOT)
+    files = (file for package in ("marin", "data_browser", "experiments") for file in (ROOT / package).rglob("*"))
+    assert {file for file in files if file.is_file() and "__pycache__" not in file.parts} - copied(ROOT) == set()
     for folder in (".", "marin", "experiments/data", "infra"):
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         for name in (".env", ".netrc", "key.json", "id_rsa", "credentials"):
@@ -80,6 +80,13 @@ def test_kubernetes_accepts_the_built_in_objects_and_the_pods(manifests, groups)
         validate(manifest, KUBERNETES, strict=True)
     with pytest.raises(ValidationError):
         validate(pods[0] | {"spec": pods[0]["spec"] | {"tolerance": []}}, KUBERNETES, strict=True)
+
+
+def test_the_data_steps_have_workers_without_gpus(groups):
+    limits = {
+        group["groupName"]: group["template"]["spec"]["containers"][0]["resources"]["limits"] for group in groups[1:]
+    }
+    assert {name: "nvidia.com/gpu" in each for name, each in limits.items()} == {"data": False, "gb200": True}
 
 
 def test_kuberay_exposes_no_port(manifests, groups):
