@@ -20,10 +20,8 @@ from marin import ExecutorStep, MarinError, Outcome, executor_main
 from marin.data import Corpus, DataSpec, Mixture, composition, load_data_file, mix, prepare
 from marin.evaluate import evaluate, export, sample
 from marin.report import closing_table, report
-from marin.scaling import Design, Method, Target, fit, forecast, ladder
-from marin.scaling.costs import costs_text, hero_days_within
-from marin.train import OpenModel, Operation, midtrain, open_model, preflight, pretrain
-from marin.train.cards import card_named
+from marin.scaling import Design, Method, Target, costs_text, fit, forecast, hero_days_within, ladder
+from marin.train import OpenModel, Operation, card_named, midtrain, open_model, preflight, pretrain
 
 MOST_GPUS = 2**20
 

@@ -11,8 +11,7 @@ from scales import SCALES, UTILISATION, gb200s, h100s, on_machines
 
 from marin import MarinError
 from marin.scaling import Design
-from marin.train import Operation
-from marin.train.cards import Card, card_named
+from marin.train import Card, Operation, card_named
 
 _STATE_BYTES = 8e9  # about what the weights and the optimizer of the smaller scales' heroes take, whatever the batch
 _WITHOUT_NVLINK = 0.5  # an assumption: the experts' all-to-all and the gradients then travel over PCIe

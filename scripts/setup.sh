@@ -33,7 +33,7 @@ PATH="$PATH:$PWD/.tools/bin"
 if ! uv --version >/dev/null 2>&1; then
     echo "Installing uv into .tools"
     rm -rf .tools
-    "${python:-python3}" -m venv .tools && .tools/bin/pip install --quiet uv ||
+    { "${python:-python3}" -m venv .tools && .tools/bin/pip install --quiet uv; } ||
         fail "could not install uv. Install it yourself (https://docs.astral.sh/uv/), then run 'make setup' again."
     PATH="$PWD/.tools/bin:$PATH"
 fi

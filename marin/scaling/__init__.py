@@ -2,6 +2,7 @@
 
 from marin.scaling.comparison import Comparison
 from marin.scaling.comparison_step import compare, read_comparison
+from marin.scaling.costs import costs_text, hero_days_within
 from marin.scaling.design import Design, Size
 from marin.scaling.ladder import ladder
 from marin.scaling.results import Estimate, Fit, Forecast, Method, Target
@@ -22,8 +23,10 @@ __all__ = [
     "Target",
     "Verdict",
     "compare",
+    "costs_text",
     "fit",
     "forecast",
+    "hero_days_within",
     "judge_run",
     "ladder",
     "read_comparison",

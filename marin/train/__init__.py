@@ -1,5 +1,6 @@
 """Pretraining, midtraining and forks."""
 
+from marin.train.cards import Card, card_named
 from marin.train.config import Checkpoints, Operation, RunSpec, Tracking
 from marin.train.history import Evaluation, Join, Metric, Run
 from marin.train.open_models import OpenModel, open_model
@@ -8,6 +9,7 @@ from marin.train.runs import read_run, read_runs
 from marin.train.steps import checkpoint, fork, midtrain, pretrain
 
 __all__ = [
+    "Card",
     "Checkpoints",
     "Evaluation",
     "Join",
@@ -17,6 +19,7 @@ __all__ = [
     "Run",
     "RunSpec",
     "Tracking",
+    "card_named",
     "checkpoint",
     "fork",
     "midtrain",

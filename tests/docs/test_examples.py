@@ -32,7 +32,7 @@ ONLY_PARSED = {
     "marin gc --delete --costly full/hero/pretrain:3fa9c2d1": "needs a run that used GPUs",
 }
 OTHER_PROGRAMS = {
-    "need a cluster": {"docker", "kubectl", "ray"},
+    "need a cluster": {"docker", "gcloud", "kubectl", "ray"},
     "install packages, or prepare the shell": {"uv", "python3", "torch-env/bin/pip", "source", "cd", "mkdir", "touch"},
     "is this suite": {".venv/bin/pytest"},
 }
