@@ -14,6 +14,7 @@ import hero_535b
 from own_model import LatentAttention
 
 from marin import ExecutorStep, MarinError, Outcome, executor_main
+from marin.executor import Action
 from marin.scaling import compare, read_comparison
 
 # Add your own: any field of the design, of its model or of its optimizer.
@@ -30,7 +31,7 @@ class Options(hero_535b.Options):
     rungs: int | None = None  # only so many, the smallest
 
 
-def build(options: Options) -> list[ExecutorStep]:
+def build(options: Options) -> list[ExecutorStep] | Action:
     voyage = hero_535b.declare(options)
     if not options.variants or not set(options.variants) <= set(VARIANTS):
         raise MarinError(f"--variants is {options.variants}. Choose from {', '.join(VARIANTS)}, or add to VARIANTS.")

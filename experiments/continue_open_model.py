@@ -13,6 +13,7 @@ from scales import SCALES
 
 from marin import ExecutorStep, MarinError, Outcome, executor_main
 from marin.data import mix, prepare
+from marin.executor import Action
 from marin.model import AdamW, levanter_model
 from marin.train import RunSpec, midtrain, open_model, pretrain, read_run
 
@@ -44,7 +45,7 @@ class Options(hero_535b.Options):
     from_scratch: bool = False  # take only the model's shape and tokenizer
 
 
-def build(options: Options) -> list[ExecutorStep]:
+def build(options: Options) -> list[ExecutorStep] | Action:
     if options.hero_flops or options.days or options.deadline or options.tokens_per_param or options.max_backtest_error:
         raise MarinError("This experiment has no ladder to size. Give its length as --steps.")
     scale_name = options.scale_name

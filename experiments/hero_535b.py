@@ -19,9 +19,10 @@ from scales import SCALES, scale_for
 from marin import ExecutorStep, MarinError, Outcome, executor_main
 from marin.data import Corpus, DataSpec, Mixture, composition, load_data_file, mix, prepare
 from marin.evaluate import evaluate, export, sample
+from marin.executor import Action
 from marin.report import closing_table, report
 from marin.scaling import Design, Method, Target, costs_text, fit, forecast, hero_days_within, ladder
-from marin.train import OpenModel, Operation, card_named, midtrain, open_model, preflight, pretrain
+from marin.train import OpenModel, Operation, card_named, check_fit, midtrain, open_model, pretrain
 
 MOST_GPUS = 2**20
 
@@ -151,7 +152,7 @@ def declare(options: Options, /, **changes: Any) -> Voyage:
     )
 
 
-def build(options: Options) -> list[ExecutorStep]:
+def build(options: Options) -> list[ExecutorStep] | Action:
     voyage = declare(options)
     announce(voyage)
     return unless_preflight([voyage.report, voyage.export], options)
@@ -161,14 +162,11 @@ def announce(voyage: Voyage) -> None:
     print(f"Scale {voyage.scale}: {SCALES[voyage.scale].about}.\n\n{voyage.design.table()}\n", file=sys.stderr)
 
 
-def unless_preflight(steps: list[ExecutorStep], options: Options) -> list[ExecutorStep]:
+def unless_preflight(steps: list[ExecutorStep], options: Options) -> list[ExecutorStep] | Action:
     """Print what the steps will take on GPUs, and return them to be run, unless the user asked only for a check."""
     if machines_of(options).operation(SCALES[options.scale_name].design.operation).resources.gpu:
         print(costs_text(steps, sources_of(options), options.deadline), end="\n\n", file=sys.stderr)
-    if options.preflight:
-        print(preflight(steps))
-        sys.exit(0)
-    return steps
+    return Action(steps, check_fit) if options.preflight else steps
 
 
 def mixtures(name: str, corpus: Corpus, design: Design) -> tuple[Mixture, Mixture]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import hero_535b
 
 from marin import ExecutorStep, MarinError, Outcome, executor_main
+from marin.executor import Action
 from marin.scaling import read_forecast, read_sweep, sweep
 
 
@@ -26,7 +27,7 @@ class Options(hero_535b.Options):
     hero: bool = False  # also train the hero with the best value
 
 
-def build(options: Options) -> list[ExecutorStep]:
+def build(options: Options) -> list[ExecutorStep] | Action:
     base = hero_535b.declare(options)
     hero_535b.announce(base)
     if not 1 <= options.rung <= len(base.rungs):

@@ -12,6 +12,7 @@ import hero_535b
 
 from marin import ExecutorStep, Outcome, executor_main
 from marin.data import mix
+from marin.executor import Action
 from marin.report import report
 from marin.scaling import compare, read_comparison
 from marin.train import fork
@@ -25,7 +26,7 @@ class Options(hero_535b.Options):
     hero: bool = False  # also fork the hero, once the comparison is on record
 
 
-def build(options: Options) -> list[ExecutorStep]:
+def build(options: Options) -> list[ExecutorStep] | Action:
     voyage = hero_535b.declare(options)
     hero_535b.announce(voyage)
     name = f"{voyage.scale}/{options.name}"

@@ -15,6 +15,7 @@ import hero_535b
 
 from marin import ExecutorStep, Outcome, executor_main
 from marin.evaluate import evaluate, read_scores
+from marin.executor import Action
 from marin.model import Layer, ModelConfig, Optimizer, Part, Weight
 from marin.train import midtrain, pretrain
 
@@ -96,7 +97,7 @@ IDEAS: dict[str, dict[str, Any]] = {
 }
 
 
-def build(options: hero_535b.Options) -> list[ExecutorStep]:
+def build(options: hero_535b.Options) -> list[ExecutorStep] | Action:
     voyage = hero_535b.declare(options)
     runs = {"recipe": voyage.rungs["rung1"]}  # the hero experiment's own step, so it trains once
     for idea, change in IDEAS.items():

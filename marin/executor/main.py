@@ -10,8 +10,10 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
 
 from marin.errors import MarinError
+from marin.executor.action import Action, Selection
 from marin.executor.driver.driver import BACKENDS, Settings, launch
 from marin.executor.driver.outcome import Outcome, StepsFailed
 from marin.executor.options import options_type, parse_options
@@ -40,7 +42,7 @@ def run_steps(
 
 
 def executor_main(
-    steps: Iterable[ExecutorStep] | Callable[..., Iterable[ExecutorStep]],
+    steps: Iterable[ExecutorStep] | Action | Callable[..., Iterable[ExecutorStep] | Action],
     *,
     summary: Callable[[Outcome], object] | None = None,
     argv: Sequence[str] | None = None,
@@ -48,7 +50,7 @@ def executor_main(
     """Run a list of steps, or those that `build(options)` returns, as the command line asks.
 
     It returns, after calling `summary`, only if all went well. Otherwise it exits: with 1 if a step failed, with 2 if
-    it refused to run, and with 130 if it was interrupted.
+    it refused to run, and with 130 if it was interrupted. Given an `Action`, it performs that and always exits.
     """
     try:
         kind = options_type(steps) if callable(steps) else None
@@ -57,11 +59,14 @@ def executor_main(
             field.name: getattr(flags, field.name) for field in dataclasses.fields(Settings) if field.name != "scale"
         }
         scale = getattr(options, "scale", None)
-        # With --json, standard output carries nothing else.
-        with contextlib.redirect_stdout(sys.stderr if flags.json else sys.stdout):
+        settings = Settings(**given, scale=None if scale is None else str(scale))
+        with _only_json_on_stdout(flags.json):
             if callable(steps):
                 steps = steps(options) if kind else steps()
-            outcome = launch(steps, Settings(**given, scale=None if scale is None else str(scale)), sys.stdout)
+        if isinstance(steps, Action):
+            _perform(steps, settings, as_json=flags.json)
+        with _only_json_on_stdout(flags.json):
+            outcome = launch(steps, settings, sys.stdout)
             if summary and not flags.dry_run and outcome.exit_status == 0:
                 summary(outcome)
         if not flags.dry_run:
@@ -78,6 +83,19 @@ def executor_main(
     if outcome.exit_status:
         sys.exit(outcome.exit_status)
     return outcome
+
+
+def _perform(action: Action, settings: Settings, *, as_json: bool) -> NoReturn:
+    with _only_json_on_stdout(as_json):
+        findings = action.perform(Selection(action.steps, settings))
+        print(findings.text, file=sys.stderr if findings.status == 2 else sys.stdout)
+    if as_json:
+        print(json.dumps(findings.data))
+    sys.exit(findings.status)
+
+
+def _only_json_on_stdout(as_json: bool) -> contextlib.AbstractContextManager[object]:
+    return contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ from marin.train.cards import Card, card_named
 from marin.train.config import Checkpoints, Operation, RunSpec, Tracking
 from marin.train.history import Evaluation, Join, Metric, Run
 from marin.train.open_models import OpenModel, open_model
-from marin.train.preflight import preflight
+from marin.train.preflight import check_fit, preflight
 from marin.train.runs import read_run, read_runs
 from marin.train.steps import checkpoint, fork, midtrain, pretrain
 
@@ -20,6 +20,7 @@ __all__ = [
     "RunSpec",
     "Tracking",
     "card_named",
+    "check_fit",
     "checkpoint",
     "fork",
     "midtrain",

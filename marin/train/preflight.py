@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from marin import ExecutorStep, MarinError
 from marin.basics.formatting import byte_size, table
-from marin.executor.planning.graph import Node, build_graph
+from marin.executor import Findings, Selection
+from marin.executor.driver.driver import Settings
+from marin.executor.planning.graph import Node
 from marin.model import ModelConfig
 from marin.train.cards import card_named
 from marin.train.config import RunSpec, TrainConfig
@@ -21,13 +23,22 @@ _ROLLING_CHECKPOINTS = 2  # the old one is deleted only when the new one is comp
 
 def preflight(steps: Iterable[ExecutorStep]) -> str:
     """A table of what each training step among `steps` and their inputs needs. Raises if one of them cannot run."""
+    findings = check_fit(Selection(steps, Settings()))
+    if findings.status:
+        raise MarinError(findings.text)
+    return findings.text
+
+
+def check_fit(selection: Selection) -> Findings:
+    """The action behind `--preflight`: the same for the training steps that the command line selects."""
     from marin.train.lowering import lower
 
-    nodes = build_graph(list(steps))
-    everything = [node.step for node in nodes]
-    trainings = [step for step in everything if isinstance(step.config, TrainConfig)]
+    nodes = selection.with_config(TrainConfig)
+    everything = [node.step for node in selection.nodes]
+    trainings = [node.step for node in nodes]
+    data = {"steps": [{"name": step.name} for step in trainings]}
     if not trainings:
-        return "There is no training step to check."
+        return Findings("There is no training step to check.", data)
     rows = [["step", "mesh", "state", "peak", "card", "checkpoint", "storage", "days", "utilisation"]]
     footprints: dict[tuple[Any, ...], Footprint] = {}
     problems, kept, scoring = [], 0, 0
@@ -38,7 +49,7 @@ def preflight(steps: Iterable[ExecutorStep]) -> str:
             footprints[program] = lower(config)
         footprint = footprints[program]
         scoring = max(scoring, footprint.scoring_peak(config))
-        permanent = _permanent_checkpoints(step, trainings)
+        permanent = _permanent_checkpoints(step, [each for each in everything if isinstance(each.config, TrainConfig)])
         kept += permanent * footprint.checkpoint
         rows.append(_row(step, footprint, permanent))
         if operation.resources.gpu and not _fits(config, footprint):
@@ -56,8 +67,8 @@ def preflight(steps: Iterable[ExecutorStep]) -> str:
         if size := step.facts.get("export_bytes"):
             report += f"\n{step.name} writes {byte_size(size)}, which a bucket holds twice for a while."
     if problems:
-        raise MarinError("\n".join([report, "", *problems]))
-    return f"{report}\nEvery training step lowers, and none is too large for its card."
+        return Findings("\n".join([report, "", *problems]), data, status=2)
+    return Findings(f"{report}\nEvery training step lowers, and none is too large for its card.", data)
 
 
 def _problems_of_other_options(nodes: list[Node]) -> list[str]:

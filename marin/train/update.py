@@ -79,10 +79,8 @@ def update(
     grads, totals = _gradients(objective, state.model, batch, microbatches)
     changes, opt_state = optimizer.update(grads, state.opt_state, state.model)
     model = eqx.apply_updates(state.model, changes).rebalanced(totals)
-    figures = objective.figures(totals) | {
-        "grad_norm": optimizer.gradient_norm(grads),
-        "lr": optimizer.rate(state.step),
-    }
+    figures = objective.figures(totals)
+    figures |= {"grad_norm": optimizer.gradient_norm(grads), "lr": optimizer.rate(state.step)}
     return dataclasses.replace(state, model=model, opt_state=opt_state, step=state.step + 1), figures
 
 
