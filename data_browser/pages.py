@@ -5,8 +5,11 @@ import functools
 import json
 import math
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from importlib import resources
 from typing import Any
 
 import jinja2
@@ -47,6 +50,15 @@ POLICY = (
     "form-action 'self'; base-uri 'none'"
 )
 
+MEDIA_TYPES = {
+    "browser.css": "text/css; charset=utf-8",
+    "browser.js": "text/javascript; charset=utf-8",
+    "icon.svg": "image/svg+xml",
+    "vega.js": "text/javascript; charset=utf-8",
+}
+
+_BUNDLE = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
+
 
 def render(view: str, visit: Visit) -> tuple[int, bytes]:
     """The HTTP status and the page. What cannot be shown becomes a page that says why."""
@@ -59,6 +71,14 @@ def render(view: str, visit: Visit) -> tuple[int, bytes]:
     except (*UNREADABLE, jinja2.UndefinedError) as error:
         status, title, message = 500, "This cannot be read", why_unreadable(error)
     return status, _fill("problem", visit, {"title": title, "message": message})
+
+
+@functools.cache
+def read_asset(name: str) -> bytes:
+    """The style sheet or a script. Vega comes out of vl-convert, which has it for the report's charts."""
+    if name == "vega.js":  # in a process of its own, so that the bundler's memory does not stay with the server
+        return subprocess.run([sys.executable, "-P", "-c", _BUNDLE], stdout=subprocess.PIPE, check=True).stdout
+    return (resources.files("data_browser") / "static" / name).read_bytes()
 
 
 def compile_templates() -> None:

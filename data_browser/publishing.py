@@ -9,8 +9,7 @@ from collections import deque
 
 from starlette.datastructures import QueryParams
 
-from data_browser.assets import MEDIA_TYPES, read_asset
-from data_browser.pages import render
+from data_browser.pages import MEDIA_TYPES, read_asset, render
 from data_browser.states import LaunchState
 from data_browser.store import ConfinedStore
 from data_browser.visit import Audience, Visit

@@ -15,8 +15,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from data_browser.assets import MEDIA_TYPES, read_asset
-from data_browser.pages import POLICY, compile_templates, render
+from data_browser.pages import MEDIA_TYPES, POLICY, compile_templates, read_asset, render
 from data_browser.store import ConfinedStore, NotFound
 from data_browser.views.files import IMAGES, PAGES, stored_file, suffix_of
 from data_browser.visit import Audience, Visit

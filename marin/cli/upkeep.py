@@ -5,7 +5,7 @@ import argparse
 from marin.basics.formatting import byte_size
 from marin.cli.common import add_command, add_step, open_store, plain, print_json, print_table
 from marin.errors import MarinError
-from marin.executor.upkeep import catalog, garbage, verification
+from marin.executor.upkeep import catalog, garbage
 from marin.executor.upkeep.catalog import label_of
 
 
@@ -45,7 +45,7 @@ def verify(arguments: argparse.Namespace) -> int:
         raise MarinError(f"{label_of(deleted.name, deleted.key)} has been deleted, so there is nothing to verify.")
     rows = [
         {"name": attempt.entry.name, "key": attempt.entry.key, "problems": problems}
-        for attempt, problems in zip(attempts, store.storage.map(verification.verify, attempts), strict=True)
+        for attempt, problems in zip(attempts, store.storage.map(catalog.verify, attempts), strict=True)
     ]
     damaged = [(attempt, row["problems"]) for attempt, row in zip(attempts, rows, strict=True) if row["problems"]]
     if arguments.json:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin.executor.driver.driver import Settings
-from marin.executor.planning.graph import Node, as_steps, build_graph, matching, select
+from marin.executor.planning.graph import as_steps, build_graph, matching, select
+from marin.executor.planning.node import Node
 from marin.executor.step import ExecutorStep
 
 

@@ -13,9 +13,6 @@ from marin.errors import MarinError
 if TYPE_CHECKING:
     from upath import UPath
 
-    from marin.executor.store.content import Content
-    from marin.executor.worker.context import Context
-
 MAX_NAME_BYTES = 200
 KEY = re.compile(r"[0-9a-f]{32}")
 
@@ -81,7 +78,7 @@ class ExecutorStep:
     """One unit of work, `fn(config, ctx)`. It depends on the `Input`s found anywhere in `config`."""
 
     name: str
-    fn: Callable[[Any, Context], object]
+    fn: Callable[[Any, Any], object]  # takes the config and a `Context`
     config: Any = None
     _: KW_ONLY
     resources: Resources = field(default_factory=Resources)
@@ -129,7 +126,7 @@ class Input:
     """Data that a step reads: a result, a part, something inside either, or a source.
 
     While an experiment is declared it is only a reference. The copy that a running step finds in its config also has
-    `content`, and no longer holds the producing step, so that a config travels without the graph behind it.
+    `content`, the store's `Content`, and does not hold the producing step, so that a config travels without its graph.
     It is not a dataclass, so that code which walks configs treats it as a leaf.
     """
 
@@ -144,7 +141,7 @@ class Input:
         url: str | None = None,
         pin: str | None = None,
         subpath: str = "",
-        content: Content | None = None,
+        content: Any = None,
     ) -> None:
         self.step = step
         self.producer = step.name if step else producer
@@ -169,7 +166,7 @@ class Input:
             content=self.content.below(inside) if self.content else None,
         )
 
-    def resolved(self, content: Content) -> Input:
+    def resolved(self, content: Any) -> Input:
         """The copy that a running step gets."""
         return Input(
             producer=self.producer, part=self.part, url=self.url, pin=self.pin, subpath=self.subpath, content=content
@@ -205,9 +202,9 @@ class Input:
     @property
     def after(self) -> Mapping[str, Input]:
         """The results, by step name, that the run which produced this input started `after`."""
-        return self._require_content().after
+        return self._require_content().find_after()
 
-    def _require_content(self) -> Content:
+    def _require_content(self) -> Any:
         if self.content is None:
             raise MarinError(
                 f"The input {self.label} has no location while the experiment is being declared. "

@@ -10,7 +10,7 @@ from marin import ExecutorStep, MarinError
 from marin.basics.formatting import byte_size, table
 from marin.executor import Findings, Selection
 from marin.executor.driver.driver import Settings
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node
 from marin.model import ModelConfig
 from marin.train.cards import card_named
 from marin.train.config import RunSpec, TrainConfig

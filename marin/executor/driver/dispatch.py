@@ -11,7 +11,7 @@ from marin.errors import MarinError
 from marin.executor.config.encoding import deliver
 from marin.executor.config.restoring import restore
 from marin.executor.planning.corrections import made_with
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node
 from marin.executor.planning.plan import Plan
 from marin.executor.planning.reasons import differences
 from marin.executor.step import Input, source
@@ -41,7 +41,7 @@ class Dispatcher:
     def prepare(self, node: Node) -> tuple[Job, Any]:
         entry, resumed = node.entry, node.resumes
         assert entry is not None
-        recorded = entry.attempts[-1].start if node.kept else None
+        recorded = entry.attempts[-1].start if node.lookup.kept else None
         wiring = self._as_recorded(node, recorded) if recorded else self._as_declared(node)
         # Resuming or rebuilding a result does not change what it started after.
         earlier = resumed or node.result
@@ -52,13 +52,13 @@ class Dispatcher:
             key=entry.key,
             number=entry.next_number,
             run=resumed.run if resumed else entry.next_number,
-            rerun=node.rerun,
+            rerun=node.lookup.rerun,
             launch=self._launch.id,
             launched_at=self._launch.time,
             experiment=self._launch.experiment,
             identity=wiring.identity | {"watched": watched, "other_code": _other_code(node)},
             nameless_key=entry.key
-            if node.kept or not node.step.resources.gpu
+            if node.lookup.kept or not node.step.resources.gpu
             else node.identity.nameless_key(node.digests),
             code_check=node.identity.code_check,
             inputs=wiring.refs,
@@ -130,14 +130,14 @@ class Dispatcher:
 def _other_code(node: Node) -> list[str]:
     """A kept run goes on with today's code under its old key. That stays on record, whatever becomes of the script."""
     earlier = node.resumes.start.identity.get("other_code", []) if node.resumes else []
-    drift = differences(node, node.entry) if node.kept and node.entry else []
+    drift = differences(node, node.entry) if node.lookup.kept and node.entry else []
     return list(dict.fromkeys([*earlier, *(cause for cause in drift if cause.startswith(("code:", "version")))]))
 
 
 def _require_as_published(declared: Input, content: Content, producer: Node) -> None:
     """A step that lists a folder must find what the key was made from: no other file, and the folder even if empty."""
     folder = f"{declared.subpath}/" if declared.subpath else ""
-    if declared.part is None and (strays := [name for name in producer.strays if name.startswith(folder)]):
+    if declared.part is None and (strays := [name for name in producer.lookup.strays if name.startswith(folder)]):
         raise MarinError(f"{strays[0]} was added to its input {content.url} after it was published. Move it out.")
     for each in (content, *content.parts.values()):
         if not each.manifest:
@@ -145,7 +145,7 @@ def _require_as_published(declared: Input, content: Content, producer: Node) -> 
 
 
 def _result_ref(node: Node, part: str | None = None) -> dict:
-    attempt = node.parts[part][0] if part else node.result
+    attempt = node.lookup.parts[part][0] if part else node.result
     assert attempt is not None
     ref = {"step": attempt.entry.name, "key": attempt.entry.key, "attempt": attempt.number}
     return ref if part else ref | {"digest": attempt.content.digest}

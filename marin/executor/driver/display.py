@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TextIO
 
 from marin.basics.formatting import column, duration, plural, printable, quantity, table
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node
 from marin.executor.store.entry import Attempt
 from marin.executor.store.records import Beat
 from marin.executor.worker.logs import debugging

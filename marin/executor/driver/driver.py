@@ -19,7 +19,8 @@ from marin.executor.driver.outcome import Outcome
 from marin.executor.driver.scheduler import Scheduler
 from marin.executor.planning import consent
 from marin.executor.planning.corrections import correction_notice
-from marin.executor.planning.graph import Node, as_steps, build_graph, matching, select
+from marin.executor.planning.graph import as_steps, build_graph, matching, select
+from marin.executor.planning.node import Node
 from marin.executor.planning.plan import Choices, Plan
 from marin.executor.planning.reasons import explain
 from marin.executor.step import ExecutorStep

@@ -7,7 +7,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node
 from marin.executor.planning.plan import Plan
 from marin.executor.step import ExecutorStep
 from marin.executor.store import records
@@ -40,6 +40,8 @@ class Origin:
 
 
 class Journal:
+    """Writes the launch's record at once, and an addition for the keys that become known as steps finish."""
+
     def __init__(self, plan: Plan, origin: Origin) -> None:
         self._plan = plan
         self._store = plan.store
@@ -59,13 +61,14 @@ class Journal:
         )
         records.create(launch_url(self._store.prefix, self.launch.id), self.launch)
         plan.sources.save_checksums()
-        # What the last launch of this series recorded has been safe from `gc` since before the plan looked at it.
+        # `gc` spares the keys of this experiment's last launch, so the plan's check of those need not be repeated.
         same_series = plan.last_launch is not None and plan.last_launch.series == origin.series
         for node in plan.nodes:
-            node.confirmed = bool(same_series and node.checked and node.entry and node.entry.key == plan.last_key(node))
+            node.note_protection(bool(same_series and node.entry and node.entry.key == plan.last_key(node)))
             self._stake_claims(node)
 
     def _stake_claims(self, node: Node) -> None:
+        """Store the node's `--keep` binding, and hold the parts that other steps want, so that none is pruned."""
         binding = self._plan.bindings.get(node.name)
         if binding != self._plan.stored_bindings.get(node.name):
             if binding:
@@ -75,10 +78,10 @@ class Journal:
         for part in node.wanted_parts:
             if node.entry and part not in node.entry.held_parts:
                 node.entry.hold(part)
-                node.confirmed = False
+                node.note_protection(False)
 
     def note(self, node: Node) -> None:
-        """A key has become known."""
+        """The node's key has become known. The next flush records it."""
         assert node.entry is not None
         self._unflushed[node.name] = node.entry.key
         if node.options:

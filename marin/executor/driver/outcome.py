@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from marin.errors import MarinError
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node
 from marin.executor.step import ExecutorStep, Input
 from marin.executor.store.records import plain
 from marin.executor.store.store import Store
@@ -25,7 +25,7 @@ class Outcome:
 
     def __contains__(self, step: ExecutorStep | str) -> bool:
         node = self._nodes.get(_name(step))
-        return bool(node and node.state in ("cached", "done") and node.result and not node.result.gone)
+        return bool(node and node.finished and node.result and not node.result.gone)
 
     def __getitem__(self, step: ExecutorStep | str) -> Input:
         node = self._nodes.get(_name(step))

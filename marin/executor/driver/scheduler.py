@@ -6,16 +6,15 @@ import contextlib
 import heapq
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from marin.errors import MarinError
 from marin.executor.backends.backend import Backend, Report
 from marin.executor.driver.dispatch import Dispatcher
 from marin.executor.driver.display import Display
 from marin.executor.driver.journal import Journal
-from marin.executor.driver.watching import LeaseWatch
 from marin.executor.planning import consent
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node, Trust
 from marin.executor.planning.plan import Plan
 from marin.executor.planning.reasons import rebuild_cause
 from marin.executor.step import Resources
@@ -25,8 +24,13 @@ from marin.executor.worker.job import Job
 from marin.executor.worker.retries import MAX_FRUITLESS, why_not_retry
 from marin.executor.worker.worker import close_interrupted
 
+# After a longer gap between two looks, the bucket may have been down for the owner too, so the count starts again.
+_LONGEST_GAP_SECONDS = 20
+
 
 class Scheduler:
+    """Starts each step when its inputs are ready, retries it, and watches the steps that another driver runs."""
+
     def __init__(self, plan: Plan, journal: Journal, display: Display, backend: Callable[[], Backend]) -> None:
         self._plan = plan
         self._journal = journal
@@ -36,7 +40,8 @@ class Scheduler:
         self._poll_seconds = 0.2 if is_local(plan.store.prefix) else 1.0
         self._to_review = deque(node for node in plan.nodes if node.state != "cached")
         self._blockers: dict[Node, set[Node]] = {}
-        self._ready: dict[Resources, list[int]] = {}  # heaps of node indices
+        self._ready: dict[Resources, list[int]] = {}  # heaps of positions in the plan
+        self._positions = {node: position for position, node in enumerate(plan.nodes)}
         self._queued: set[Node] = set()
         self._active: dict[tuple[str, str], Node] = {}  # by the name and key of each job
         self._jobs: dict[Node, Job] = {}
@@ -45,10 +50,11 @@ class Scheduler:
         self._unasked: list[Node] = []
 
     def run(self) -> None:
+        targets = [node for node in self._plan.nodes if node.target]
         try:
             while True:
                 self._work()
-                if not (self._confirm_targets() or self._ask()):
+                if not (self._confirm(targets, Trust.PROTECTED) or self._ask()):
                     break
         except KeyboardInterrupt:
             self._interrupt()
@@ -103,38 +109,34 @@ class Scheduler:
             self._blockers[node] = self._unmet_needs(node)
             if not self._blockers[node] and self._has_consent(node):
                 self._queued.add(node)
-                heapq.heappush(self._ready.setdefault(node.step.resources, []), node.index)
+                heapq.heappush(self._ready.setdefault(node.step.resources, []), self._positions[node])
 
     def _unmet_needs(self, node: Node) -> set[Node]:
-        if node.kept:
+        if node.lookup.kept:
             return set()
         needs = dict.fromkeys([*node.producers.values(), *node.awaited])
-        self._confirm([need for need in needs if not need.inspected], self._plan.inspect)
-        unmet = {earlier for earlier in node.awaited if earlier.state not in ("cached", "done")}
+        self._confirm(needs, Trust.INSPECTED)
+        unmet = {earlier for earlier in node.awaited if not earlier.finished}
         for path, need in node.producers.items():
             part = node.identity.inputs[path].part
-            if need.state in ("cached", "done"):
+            if need.finished:
                 self._plan.content(node, path)  # raises if it finished without what we need
-            elif part not in need.parts or need.damage:
+            elif part not in need.lookup.parts or need.lookup.damage:
                 unmet.add(need)
         return unmet
 
-    def _confirm(self, nodes: list[Node], look: Callable[[Node], None]) -> bool:
-        """Record these results' keys, and only then look at their data. True if any must be rebuilt."""
-        nodes = [node for node in nodes if node.state == "cached"]
+    def _confirm(self, nodes: Iterable[Node], trust: Trust) -> bool:
+        """Check cached results, after recording their keys so that `gc` spares them. True if any must be rebuilt."""
+        nodes = [node for node in nodes if node.state == "cached" and node.lookup.trust < trust]
         if not nodes:
             return False
         self._journal.flush_if_missing(nodes)
-        self._plan.store.storage.map(look, nodes)
+        self._plan.store.storage.map(lambda node: node.check_data(trust), nodes)
         missing = [node for node in nodes if node.state != "cached"]
         for node in missing:
             node.reason = rebuild_cause(node)
         self._to_review += missing
         return bool(missing)
-
-    def _confirm_targets(self) -> bool:
-        unconfirmed = [node for node in self._plan.nodes if node.target and not node.confirmed]
-        return self._confirm(unconfirmed, self._plan.look_again)
 
     def _has_consent(self, node: Node) -> bool:
         question = consent.question_for(self._plan, node)
@@ -145,7 +147,7 @@ class Scheduler:
         return question is None
 
     def _ask(self) -> bool:
-        """Questions that came up on the way are put once nothing else can run, so that they hold nothing up."""
+        """Ask for the consent that steps turned out to need, once nothing else can run. True if the user gave any."""
         while self._unasked and consent.can_ask():
             node = self._unasked.pop(0)
             node.state = "run"
@@ -158,7 +160,7 @@ class Scheduler:
         return False
 
     def _submit_ready(self) -> None:
-        """In the order of the plan, as far as there is room."""
+        """Start the steps that are ready, in the plan's order, while the back end has room."""
         while self._ready:
             heads = [(heap[0], needs) for needs, heap in self._ready.items() if self._backend().has_room(needs)]
             if not heads:
@@ -191,9 +193,7 @@ class Scheduler:
         self._guarded(lambda node: self._settle_report(node, report), node)
 
     def _settle_report(self, node: Node, report: Report) -> None:
-        assert node.entry is not None
-        node.entry = node.entry.reread()
-        last = node.entry.last
+        last = node.reread().last
         if last is None or last.number < report.job.number:  # it never claimed its attempt
             self._false_starts[node] += 1
             if report.error or self._false_starts[node] >= MAX_FRUITLESS["lost"]:
@@ -207,28 +207,27 @@ class Scheduler:
                     last.close("failed", report.error)
                 return
             last.close("lost", report.crash or "its worker did not end it")
-            node.entry = node.entry.reread()
+            node.reread()
         self._act_on_entry(node)
 
     def _settle(self, node: Node) -> None:
-        assert node.entry is not None
-        node.entry = node.entry.reread()
+        node.reread()
         self._act_on_entry(node)
 
     def _act_on_entry(self, node: Node) -> None:
-        """An attempt that we started or watched is over, or belongs to another driver."""
+        """Finish, retry or fail a node whose attempt has ended, or watch it if another driver has taken it over."""
         assert node.entry is not None
         result, last = node.entry.result, node.entry.attempts[-1]
-        if result and result.number >= node.floor:
+        if result and result.number >= node.lookup.floor:
             self._finish(node, result)
         elif last.end is None:
             node.state = "running"
             self._watch(node)
         else:
             if node.resumes:
-                self._plan.find_parts(node, last)
+                node.find_parts(last)
             ours = last.start.launch == self._journal.launch.id
-            # Another driver's losses are not charged to us, but a bug that it has met would meet us too.
+            # Another driver's lost workers do not use up our retries. Its errors do, since we would meet them too.
             final = node.resumes and (ours or last.status in ("failed", "cancelled"))
             if final and (problem := why_not_retry(node.entry, node.step.retries)):
                 self._fail(node, problem, last)
@@ -242,8 +241,7 @@ class Scheduler:
             raise MarinError(
                 "Another launch replaced its result while this one was rebuilding it. Run the command again."
             )
-        node.state, node.result, node.damage = "done", result, []
-        self._plan.find_parts(node, result)
+        node.finish(result)
         self._display.finished(node)
         self._wake_dependents(node)
 
@@ -255,8 +253,7 @@ class Scheduler:
 
     def _wake_dependents(self, node: Node) -> None:
         """A dependent is reviewed when its last blocker is out of the way, so that a wide fan-in stays linear."""
-        whole = node.state in ("cached", "done")
-        if not (whole or node.parts):
+        if not (node.finished or node.lookup.parts):
             return
         for dependent in node.dependents:
             blockers = self._blockers.get(dependent)
@@ -270,20 +267,19 @@ class Scheduler:
         self._display.started(node, elsewhere=True)
 
     def _poll(self) -> None:
-        for node in [*self._watched, *(node for node in self._jobs if node.wanted_parts - node.parts.keys())]:
+        for node in [*self._watched, *(node for node in self._jobs if node.missing_parts)]:
             self._guarded(self._poll_node, node)
         self._journal.flush_now_and_then()
 
     def _poll_node(self, node: Node) -> None:
-        assert node.entry is not None
-        node.entry = node.entry.reread()
-        if node.resumes and node.wanted_parts - node.parts.keys():
-            self._plan.find_parts(node, node.resumes)
+        entry = node.reread()
+        if node.resumes and node.missing_parts:
+            node.find_parts(node.resumes)
             self._wake_dependents(node)
         if node not in self._watched:
             return
-        last = node.entry.attempts[-1]
-        if last.end is None and self._plan.has_all_it_needs(node):
+        last = entry.attempts[-1]
+        if last.end is None and node.has_given_enough:
             del self._watched[node]
             node.state = "cached"
             self._display.cached(node)
@@ -297,3 +293,27 @@ class Scheduler:
             node.state = "detached" if (job.name, job.key) in detached else "interrupted"
             if node.state == "interrupted":
                 close_interrupted(job)
+
+
+class LeaseWatch:
+    """Finds another driver's attempt lost once its heartbeat has stood still for a whole lease, by our own clock."""
+
+    def __init__(self) -> None:
+        self._seen: tuple[int, int] | None = None
+        self._first_seen = self._last_look = time.monotonic()
+
+    def close_if_lost(self, attempt: Attempt) -> bool:
+        seen = attempt.number, attempt.beat.sequence if attempt.beat else 0
+        # Silence counts only up to the previous look: this process may have been paused since it read the beat.
+        silent = self._last_look - self._first_seen
+        blind = time.monotonic() - self._last_look > _LONGEST_GAP_SECONDS
+        self._last_look = time.monotonic()
+        if seen != self._seen or blind:
+            self._seen, self._first_seen, silent = seen, self._last_look, 0.0
+        if attempt.known_dead:
+            attempt.close("lost", "its process or its driver died")
+        elif silent > attempt.start.lease:
+            attempt.close("lost", f"it sent no heartbeat for {attempt.start.lease:g} seconds")
+        else:
+            return False
+        return True

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from marin.errors import MarinError
 from marin.executor.step import ExecutorStep
 from marin.executor.store.content import Manifest
-from marin.executor.worker.context import Context
 
 CHOICE_FILE = "choice.txt"  # in the chooser's output: an option's label, in UTF-8 and with nothing around it
 
@@ -57,5 +56,5 @@ def chosen_label(chooser: str, manifest: Manifest, labels: Iterable[str]) -> str
     return matches[0]
 
 
-def _never_called(config: None, ctx: Context) -> None:
+def _never_called(config: None, ctx: object) -> None:
     raise AssertionError("a plan holds the options of a ChosenStep, not the step itself")

@@ -7,7 +7,7 @@ import shlex
 import sys
 
 from marin.basics.formatting import quantity
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node
 from marin.executor.planning.plan import Plan
 from marin.executor.planning.reasons import differences, price
 from marin.executor.store.entry import Entry
@@ -20,7 +20,7 @@ def question_for(plan: Plan, node: Node) -> str | None:
     run = plan.replaced_run(node)
     if run is None or (node.state == "waits" and not certain_to_run(plan, node)):
         return None
-    causes = ["--rerun"] if node.rerun else node.damage[:3] or differences(node, run)
+    causes = ["--rerun"] if node.lookup.rerun else node.lookup.damage[:3] or differences(node, run)
     state = "a finished" if run.result else "an unfinished"
     lines = [f"{node.name} would start afresh in place of {state} run that used {quantity(run.gpu_hours)} GPU-hours:"]
     lines += [f"    {cause}" for cause in causes]
@@ -36,7 +36,7 @@ def certain_to_run(plan: Plan, node: Node) -> bool:
 
 
 def can_keep(node: Node) -> bool:
-    return not (node.rerun or node.damage)
+    return not (node.lookup.rerun or node.lookup.damage)
 
 
 def remedy(node: Node) -> str:

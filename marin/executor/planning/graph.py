@@ -1,122 +1,15 @@
-"""The graph of a launch: one node for each step, in dependency order, with what is known about it so far."""
+"""Builds the graph of a launch, with one node for each step in dependency order, and selects what is to run."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal
 
 from marin.errors import MarinError
-from marin.executor.planning.choices import chosen_label
 from marin.executor.planning.declarations import Declaration, declarations_of
 from marin.executor.planning.keys import Identity
+from marin.executor.planning.node import Node, Option
 from marin.executor.step import ExecutorStep
-from marin.executor.store.entry import Attempt, Entry
-from marin.executor.store.records import PartRecord
-from marin.executor.store.redaction import redact_url
-
-# A plan has the first four. The others are how a launch leaves a step.
-type State = Literal[
-    "cached", "run", "running", "waits", "done", "failed", "refused", "blocked", "interrupted", "detached"
-]
-
-
-@dataclass(frozen=True, eq=False)
-class Option:
-    """What a node becomes if its choosers choose these labels."""
-
-    labels: dict[Node, str]
-    identity: Identity
-    producers: dict[str, Node]
-
-
-@dataclass(eq=False, repr=False)
-class Node:
-    step: ExecutorStep
-    identity: Identity
-    producers: dict[str, Node]  # by the field path of each input that is not a source
-    after: list[Node]
-    options: list[Option] = field(default_factory=list)  # those still open, if its settings depend on a choice
-    index: int = 0
-    target: bool = False
-    needed_whole: bool = False  # False if other steps only consume its parts
-    wanted_parts: set[str] = field(default_factory=set)
-    dependents: list[Node] = field(default_factory=list)
-
-    state: State = "waits"
-    reason: str = ""
-    digests: dict[str, str] = field(default_factory=dict)  # of its inputs, by field path, as they become known
-    entry: Entry | None = None  # once its key is known
-    result: Attempt | None = None  # the record that later keys are built on, even if its data is gone
-    parts: dict[str, tuple[Attempt, PartRecord]] = field(default_factory=dict)  # those of `wanted_parts` that exist
-    floor: int = 0  # no earlier attempt's result will do
-    rerun: bool = False
-    kept: bool = False
-    damage: list[str] = field(default_factory=list)
-    checked: bool = False  # its data was there when the plan looked
-    confirmed: bool = False  # and when the launch had recorded its key, after which `gc` leaves it alone
-    inspected: bool = False  # and, before a step read it, for edits and additions
-    strays: list[str] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.step.name
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return {path: redact_url(found.label) for path, found in self.identity.inputs.items()}
-
-    @property
-    def outcomes(self) -> list[Option]:
-        """What it may yet become: its open options, or else just what it is."""
-        return self.options or [Option({}, self.identity, self.producers)]
-
-    @property
-    def choosers(self) -> list[Node]:
-        return list(self.options[0].labels) if self.options else []
-
-    @property
-    def undecided(self) -> list[Node]:
-        """The choosers that have yet to choose. Until they have, `step` and `identity` are only for show."""
-        return [chooser for chooser in self.choosers if chooser.result is None]
-
-    @property
-    def unknowns(self) -> list[Node]:
-        """The steps that its key waits for."""
-        unbuilt = (producer for path, producer in self.producers.items() if path not in self.digests)
-        return self.undecided or list(dict.fromkeys(unbuilt))
-
-    def follow_choices(self) -> None:
-        """Drop the options that were not chosen, and become the one that was."""
-        for chooser in self.choosers:
-            if chooser.result:
-                offered = [option.labels[chooser] for option in self.options]
-                label = chosen_label(chooser.name, chooser.result.content.manifest, offered)
-                self.options = [option for option in self.options if option.labels[chooser] == label]
-        if self.options and not self.undecided:
-            self.identity, self.producers = self.options[0].identity, self.options[0].producers
-            self.step = self.identity.step
-
-    def parts_of(self, producer: Node) -> set[str]:
-        """The parts of `producer` that this node reads, or may once a choice is made."""
-        return {
-            part
-            for option in self.outcomes
-            for path, source in option.producers.items()
-            if source is producer and (part := option.identity.inputs[path].part)
-        }
-
-    @property
-    def awaited(self) -> list[Node]:
-        """`after` holds back only a run's first attempt, and no rebuild."""
-        return [] if self.resumes or self.result else self.after
-
-    @property
-    def resumes(self) -> Attempt | None:
-        """The last attempt of the run that this node would continue."""
-        unfinished = self.entry.unfinished if self.entry else None
-        return unfinished if unfinished and unfinished.run >= self.floor else None
 
 
 def build_graph(steps: list[ExecutorStep]) -> list[Node]:
@@ -128,7 +21,7 @@ def build_graph(steps: list[ExecutorStep]) -> list[Node]:
     for name, declarations in declarations_of(steps).items():
         # Until the choice is made, the plan shows the dearest option.
         shown = max(declarations, key=_price).identity if len(declarations) > 1 else declarations[0].identity
-        node = nodes[name] = Node(shown.step, shown, producers(shown), [nodes[step.name] for step in shown.step.after])
+        node = nodes[name] = Node(shown, producers(shown), [nodes[step.name] for step in shown.step.after])
         if len(declarations) > 1:
             node.options = [
                 Option({nodes[chooser]: label for chooser, label in conditions}, identity, producers(identity))
@@ -154,7 +47,7 @@ def as_steps(steps: Iterable[ExecutorStep]) -> list[ExecutorStep]:
 
 
 def matching(nodes: list[Node], flag: str, pattern: str | None) -> set[str]:
-    """The names that a flag's regular expression finds. One that finds none is a slip, not a wish."""
+    """The names that a flag's regular expression finds. A pattern that finds none is refused as a typing mistake."""
     if pattern is None:
         return set()
     try:
@@ -186,7 +79,4 @@ def select(nodes: list[Node], only: set[str]) -> list[Node]:
         for need in dict.fromkeys([*node.producers.values(), *node.after]):
             need.dependents.append(node)
             chosen.add(need)
-    selected = [node for node in nodes if node in chosen]
-    for index, node in enumerate(selected):
-        node.index = index
-    return selected
+    return [node for node in nodes if node in chosen]

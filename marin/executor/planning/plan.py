@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from marin.errors import MarinError
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Lookup, Node
 from marin.executor.step import Input
-from marin.executor.store.content import Content, additions
-from marin.executor.store.entry import Attempt, Entry
+from marin.executor.store.content import Content
+from marin.executor.store.entry import Entry
 from marin.executor.store.launches import Launch
 from marin.executor.store.records import Binding
 from marin.executor.store.sources import Sources
@@ -47,16 +47,16 @@ class Plan:
             self.decide(node)
         for node in reversed(nodes):
             if node.target:
-                self.check_data(node)
-            if node.state == "run" and not node.kept:
+                node.check_data()
+            if node.state == "run" and not node.lookup.kept:
                 for need in (*node.producers.values(), *node.awaited):
-                    self.check_data(need)
+                    need.check_data()
 
     def last_key(self, node: Node) -> str | None:
         return self.last_launch.steps.get(node.name, {}).get("key") if self.last_launch else None
 
     def _prefetch(self) -> dict[tuple[str, str], Entry]:
-        """Keys depend on one another, but most are those of the last launch, and those can be read all at once."""
+        """Read the last launch's keys from a bucket all at once. Most are unchanged, which saves a round trip each."""
 
         def fetch(node: Node) -> Entry:
             entry = self.store.entry(node.name, self.last_key(node) or "", with_files=node.target)
@@ -82,48 +82,16 @@ class Plan:
             if path not in node.digests and (content := self.content(node, path)):
                 node.digests[path] = content.digest
         known = not node.undecided and all(path in node.digests for path in node.identity.hashed_inputs)
-        node.entry = self._entry(node.name, node.identity.key(node.digests)) if known else None
-        if kept := self._kept_run(node):
-            node.entry, node.kept = kept, True
-        if node.entry is None:
-            return
-        if node.name in self.choices.rerun:
-            unfinished = node.entry.unfinished
-            node.rerun = True
-            node.floor = unfinished.run if unfinished and unfinished.start.rerun else node.entry.next_number
-        self.read_state(node)
+        own = self._entry(node.name, node.identity.key(node.digests)) if known else None
+        node.lookup = Lookup(own)  # so that `--keep` can tell whether the step has a run of its own
+        kept = self._kept_run(node)
+        if entry := kept or own:
+            node.look_up(entry, kept=kept is not None, rerun=node.name in self.choices.rerun)
 
     def _follow_choices(self, node: Node) -> None:
         for each in (node, *node.dependents):
             each.follow_choices()
         node.wanted_parts = {part for dependent in node.dependents for part in dependent.parts_of(node)}
-
-    def read_state(self, node: Node) -> None:
-        assert node.entry is not None
-        result, last = node.entry.result, node.entry.last
-        if result and result.number >= node.floor:
-            node.state, node.result = "cached", result
-            self.find_parts(node, result)
-            if result.gone and node.wanted_parts - node.parts.keys():
-                self._rebuild(node, ["it was deleted"])
-            return
-        node.state = "running" if last and last.end is None and not last.known_dead else "run"
-        if node.resumes:
-            self.find_parts(node, node.resumes)
-        if self.has_all_it_needs(node):
-            node.state = "cached"
-
-    def has_all_it_needs(self, node: Node) -> bool:
-        """Whether an unfinished step is here only for parts that it has already committed."""
-        return not (node.needed_whole or node.damage or node.rerun) and node.wanted_parts <= node.parts.keys()
-
-    def find_parts(self, node: Node, attempt: Attempt) -> None:
-        for name in node.wanted_parts:
-            done = attempt.status == "done"
-            part = attempt.part(name) if done or name not in node.parts else None
-            # A run that goes on makes a damaged part anew, perhaps with other bytes, so no key may be built on it.
-            if part and (done or not (attempt.entry.part_damage([part]) or attempt.entry.part_content(part).edits())):
-                node.parts[name] = attempt, part
 
     def content(self, node: Node, path: str) -> Content | None:
         """What stands behind one of a node's inputs, or None until its producer has got that far."""
@@ -135,10 +103,10 @@ class Plan:
             if producer.result is None:
                 return None
             whole = producer.result.content
-        elif found.part in producer.parts:
-            attempt, part = producer.parts[found.part]
+        elif found.part in producer.lookup.parts:
+            attempt, part = producer.lookup.parts[found.part]
             whole = attempt.entry.part_content(part, attempt.after)
-        elif producer.result and producer.state in ("cached", "done"):
+        elif producer.result and producer.finished:
             raise MarinError(
                 f"Step {node.name} needs the part {found.part} of {producer.name}, which finished without it, or "
                 f"pruned it. Its parts are: {_some(list(producer.result.parts))}."
@@ -159,52 +127,16 @@ class Plan:
         except MarinError as error:
             raise MarinError(f"Step {node.name}, {path}: {error}") from error
 
-    def check_data(self, node: Node) -> None:
-        """Something needs this node's data. If it is cached but missing or damaged, plan to rebuild it."""
-        if node.state != "cached" or node.checked:
-            return
-        assert node.entry is not None
-        node.checked = True
-        problems = node.result.damage() if node.result and node.needed_whole else []
-        for name, found in node.entry.part_damage([part for _, part in node.parts.values()]).items():
-            problems += [f"part {name}: {problem}" for problem in found]
-        if problems:
-            deleted = node.result and node.result.gone
-            self._rebuild(node, ["it was deleted"] if deleted else list(dict.fromkeys(problems)))
-
-    def look_again(self, node: Node) -> None:
-        """Check a cached node's data against a new listing, in which a mark by `gc` would show."""
-        assert node.entry is not None
-        node.entry = self.store.entry(node.entry.name, node.entry.key, with_files=True)
-        if node.result:
-            end, node.result = node.result.end, node.entry.attempt(node.result.number)
-            node.result.end = end
-        node.checked, node.confirmed = False, True
-        self.check_data(node)
-
-    def inspect(self, node: Node) -> None:
-        """A step is about to read this cached node's data."""
-        self.look_again(node)
-        node.inspected = True
-        if node.state != "cached" or node.result is None:
-            return
-        result = node.result
-        node.strays = additions(result.content.manifest, result.entry.files_in(str(result.number)))
-        if edits := result.content.edits():
-            self._rebuild(node, edits)
-
-    def _rebuild(self, node: Node, problems: list[str]) -> None:
-        node.damage, node.strays = problems, []
-        node.floor = node.result.number + 1 if node.result else node.floor
-        self.read_state(node)
-
     @cached_property
     def gpu_index(self) -> GpuIndex:
         return self.store.gpu_index()
 
     def costly_runs(self, node: Node) -> list[Entry]:
-        """Under the node's name, or with its key but for the name. Last comes its own, or else the last launch's."""
-        nameless = node.identity.nameless_key(node.digests) if node.entry and not node.kept else None
+        """Costly runs that this step would replace: those with its name, and renamed copies of it.
+
+        The closest match is last: the run under its own key, or else the one under the last launch's key.
+        """
+        nameless = node.identity.nameless_key(node.digests) if node.entry and not node.lookup.kept else None
         own = (node.entry.name, node.entry.key) if node.entry else None
         entries = [
             entry
@@ -217,7 +149,7 @@ class Plan:
         )
 
     def previous(self, node: Node) -> Entry | None:
-        """What this step was the last time."""
+        """This step's entry in the last launch, or else its most recently started one."""
         key = self.last_key(node)
         if key and (entry := self.store.entry(node.name, key)).attempts:
             return entry
@@ -248,7 +180,7 @@ class Plan:
         runs = self.costly_runs(node)
         if not runs or node.entry is None or node.resumes is None:
             return next(reversed(runs), None)
-        # To go on with a run needs no consent, unless it is a false start from before the costly one.
+        # Resuming needs no consent, unless the run is a cheap false start that a costly run has since overtaken.
         began = node.resumes.start.time
         later = [run for run in runs if run.name == node.name and run.attempts[-1].start.time > began]
         return None if node.entry.costly else next(reversed(later), None)

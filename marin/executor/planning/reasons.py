@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from marin.basics.formatting import plural, quantity
-from marin.executor.planning.graph import Node
+from marin.executor.planning.node import Node
 from marin.executor.planning.plan import Plan
 from marin.executor.store.entry import Attempt, Entry
 
@@ -52,7 +52,7 @@ def differences(node: Node, entry: Entry) -> list[str]:
 
 def _causes(node: Node, previous: Entry | None) -> list[str]:
     causes = []
-    if node.kept and node.entry:
+    if node.lookup.kept and node.entry:
         drift = [] if node.undecided else differences(node, node.entry)
         causes = ["kept, although it has drifted", *drift] if drift else ["kept"]
     if node.state == "cached":
@@ -60,9 +60,9 @@ def _causes(node: Node, previous: Entry | None) -> list[str]:
     if node.state == "running" and node.entry:
         last = node.entry.attempts[-1]
         return [*causes, f"attempt {last.number} is on {last.start.owner['host']}"]
-    if node.rerun:
+    if node.lookup.rerun:
         return ["resumes an unfinished --rerun" if node.resumes else "--rerun"]
-    if node.damage:
+    if node.lookup.damage:
         return [*causes, rebuild_cause(node)]
     if node.resumes:
         return causes + _resumed_causes(node.resumes)
@@ -78,7 +78,7 @@ def _causes(node: Node, previous: Entry | None) -> list[str]:
 
 
 def rebuild_cause(node: Node) -> str:
-    return f"its output must be rebuilt: {', '.join(node.damage[:3])}"
+    return f"its output must be rebuilt: {', '.join(node.lookup.damage[:3])}"
 
 
 def _cached_causes(node: Node) -> list[str]:
@@ -86,7 +86,7 @@ def _cached_causes(node: Node) -> list[str]:
         return [f"unfinished, but only its part {', '.join(sorted(node.wanted_parts))} is needed"]
     if node.result.gone:
         return ["its output was deleted, and nothing needs it"]
-    drift = [] if node.kept else node.identity.drift({"watched": node.result.end.watched})
+    drift = [] if node.lookup.kept else node.identity.drift({"watched": node.result.end.watched})
     causes = [f"version {node.step.version} keeps the result", *drift] if drift and node.step.version else drift
     if other_code := node.result.end.other_code:
         causes.append(f"other code finished it under --keep ({', '.join(other_code)})")

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -89,7 +89,7 @@ class Content:
     manifest: Manifest
     parts: Mapping[str, Content] = field(default_factory=dict)
     prefix: str | None = None  # of the store, for a step's result
-    after_refs: Mapping[str, dict] = field(default_factory=dict)
+    find_after: Callable[[], dict[str, Input]] = field(default=dict, compare=False)  # see `Input.after`
     sealed: float = math.inf  # when its record was made
 
     @cached_property
@@ -108,12 +108,6 @@ class Content:
     @property
     def part_folders(self) -> dict[str, UPath]:
         return {name: self.parts[name].path for name in sorted(self.parts)}
-
-    @property
-    def after(self) -> dict[str, Input]:
-        from marin.executor.store.store import Store
-
-        return {name: Store(self.prefix).resolve(ref) for name, ref in self.after_refs.items()}
 
     def edits(self, since: float = 0.0) -> list[str]:
         """A disk's listing has no checksums. This reads the files that were written to after `sealed` and `since`."""

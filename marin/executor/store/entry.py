@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
+from marin.errors import MarinError
+from marin.executor.step import Input
 from marin.executor.store import records
 from marin.executor.store.content import Content, Manifest, losses
 from marin.executor.store.processes import has_died
@@ -39,8 +41,8 @@ class Entry:
         self.attempts = [Attempt(self, n) for n in sorted({n for n, kind in numbered if kind != "gone"})]
         self.gone_through = max((n for n, kind in numbered if kind == "gone"), default=0)
 
-    def reread(self) -> Entry:
-        return Entry(self.prefix, self.name, self.key)
+    def reread(self, *, with_files: bool = False) -> Entry:
+        return Entry(self.prefix, self.name, self.key, with_files=with_files)
 
     def attempt(self, number: int) -> Attempt:
         return next((attempt for attempt in self.attempts if attempt.number == number), None) or Attempt(self, number)
@@ -83,8 +85,22 @@ class Entry:
         start = folder + "/"
         return {path.removeprefix(start): info for path, info in self._files.items() if path.startswith(start)}
 
+    def resolve(self, ref: Mapping) -> Input:
+        """The result, part or path of this entry that an item of a start record's `inputs` or `after` names."""
+        attempt = self.attempt(ref["attempt"])
+        if ref.get("part"):
+            part = attempt.part(ref["part"])
+            if part is None:
+                raise MarinError(f"The part {ref['part']} of {self.url} no longer exists.")
+            content = self.part_content(part, attempt.after)
+        else:
+            content = attempt.content
+        subpath = ref.get("subpath", "")
+        return Input(producer=ref["step"], part=ref.get("part"), subpath=subpath, content=content.below(subpath))
+
     def part_content(self, part: PartRecord, after: dict[str, dict] | None = None) -> Content:
-        return Content(f"{self.url}/{part.folder}", part.files, {}, self.prefix, after or {}, part.time)
+        find_after = partial(_resolve_all, self.prefix, after) if after else dict
+        return Content(f"{self.url}/{part.folder}", part.files, {}, self.prefix, find_after, part.time)
 
     def part_damage(self, parts: Collection[PartRecord], check: _Check = losses) -> dict[str, list[str]]:
         """What is wrong with each part that is not sound, from one listing for each attempt that holds any."""
@@ -251,7 +267,8 @@ class Attempt:
         except TypeError as error:
             raise records.damaged(f"{self.url}.end.json", str(error)) from error
         files, sealed = (self.end.files, self.end.time) if self.end else ({}, 0.0)
-        content = Content(self.url, files, parts, self.entry.prefix, self.after, sealed)
+        find_after = partial(_resolve_all, self.entry.prefix, self.after)
+        content = Content(self.url, files, parts, self.entry.prefix, find_after, sealed)
         if self.end and self.end.status == "done" and content.digest != self.end.digest:
             raise records.damaged(f"{self.url}.end.json", "its manifest does not match its digest")
         return content
@@ -288,6 +305,10 @@ class Attempt:
         return records.create(
             f"{self.url}.end.json", End(status, self.run, time.time(), beat.seconds, lost_seconds, error)
         )
+
+
+def _resolve_all(prefix: str, refs: dict[str, dict]) -> dict[str, Input]:
+    return {name: Entry(prefix, ref["step"], ref["key"]).resolve(ref) for name, ref in refs.items()}
 
 
 def read_beat(attempt_url: str) -> Beat | None:

@@ -71,16 +71,7 @@ class Store:
 
     def resolve(self, ref: Mapping) -> Input:
         """The `Input` for an item of a start record's `inputs` or `after` that names a step."""
-        attempt = self.entry(ref["step"], ref["key"]).attempt(ref["attempt"])
-        if ref.get("part"):
-            part = attempt.part(ref["part"])
-            if part is None:
-                raise MarinError(f"The part {ref['part']} of {attempt.entry.url} no longer exists.")
-            content = attempt.entry.part_content(part, attempt.after)
-        else:
-            content = attempt.content
-        subpath = ref.get("subpath", "")
-        return Input(producer=ref["step"], part=ref.get("part"), subpath=subpath, content=content.below(subpath))
+        return self.entry(ref["step"], ref["key"]).resolve(ref)
 
     def bindings(self) -> dict[str, Binding]:
         """Step name -> the run that `--keep` bound it to."""

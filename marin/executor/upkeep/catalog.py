@@ -1,4 +1,4 @@
-"""Finds results by the names that people type, and describes them."""
+"""What the commands do with one result: find it by the name that was typed, describe, verify, pin or cancel it."""
 
 import difflib
 import os
@@ -11,10 +11,10 @@ from marin.errors import MarinError
 from marin.executor.planning.keys import explain, watched_differences
 from marin.executor.step import check_name
 from marin.executor.store import records
-from marin.executor.store.content import Content
+from marin.executor.store.content import Content, damage, join
 from marin.executor.store.entry import Attempt, Entry
 from marin.executor.store.launches import list_launches, read_launch
-from marin.executor.store.storage import absolute, is_local
+from marin.executor.store.storage import absolute, checksum, is_local, storage_for
 from marin.executor.store.store import Store
 
 SHORT_KEY = 8
@@ -207,6 +207,24 @@ def _flat_manifest(content: Content) -> dict[str, Any]:
         f"[{part}]/{name}": item for part, inner in content.parts.items() for name, item in inner.manifest.items()
     }
     return {**content.manifest, **in_parts}
+
+
+def verify(attempt: Attempt) -> list[str]:
+    """What is wrong with a result, or with an unfinished run's parts. Unlike a plan, this checks every byte."""
+    content = attempt.content
+    problems = _damage_in(content) if attempt.status == "done" else []
+    for name, part in content.parts.items():
+        problems += [f"part {name}: {problem}" for problem in _damage_in(part)]
+    return problems
+
+
+def _damage_in(content: Content) -> list[str]:
+    found = storage_for(content.url).files(content.url)
+    for name, info in found.items():
+        # A bucket supplies the checksum of what it holds. A disk has to be read.
+        if info.crc is None and name in content.manifest and info.size == content.manifest[name][0]:
+            found[name] = info._replace(crc=checksum(join(content.url, name)))
+    return damage(content.manifest, found)
 
 
 def pin(entry: Entry, note: str = "") -> None:
