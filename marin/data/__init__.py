@@ -2,7 +2,7 @@
 
 from marin.data.corpus import Corpus, prepare
 from marin.data.data_file import load_data_file
-from marin.data.mixing.mixture import Mixture, mix, read_mixture
+from marin.data.mixing.mixture import Mixture, mix, read_epochs, read_mixture
 from marin.data.reading.step import read
 from marin.data.spec import DataSpec, Source, Task, default_data
 from marin.data.stored.shards import read_stats
@@ -24,6 +24,7 @@ __all__ = [
     "prepare",
     "read",
     "read_composition",
+    "read_epochs",
     "read_mixture",
     "read_stats",
     "read_tokenizer",

@@ -1,6 +1,5 @@
 """The keys of a mixture: `web`, `quality=4-5`, `web topic=3 quality=5`, or `all`."""
 
-import itertools
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -21,19 +20,6 @@ class Selector:
     source: str | None = None
     topics: range | None = None
     quality: range | None = None
-
-    def matches(self, source: str, topic: int, quality: int) -> bool:
-        return (
-            self.source in (None, source)
-            and (self.topics is None or topic in self.topics)
-            and (self.quality is None or quality in self.quality)
-        )
-
-    def overlaps(self, other: "Selector") -> bool:
-        if self.source and other.source and self.source != other.source:
-            return False
-        pairs = ((self.topics, other.topics), (self.quality, other.quality))
-        return all(a is None or b is None or max(a.start, b.start) < min(a.stop, b.stop) for a, b in pairs)
 
 
 def topic_and_quality(cell: int) -> tuple[int, int]:
@@ -73,9 +59,29 @@ def check_weights(weights: Mapping[str, float], sources: Collection[str], topics
                 raise MarinError(f"The mixture key {key!r} is out of range: {label} runs from 1 to {count}.")
     if not any(weights.values()):
         raise MarinError("A mixture needs at least one weight above 0.")
-    for first, second in itertools.combinations(selectors, 2):
-        if selectors[first].overlaps(selectors[second]):
-            raise MarinError(
-                f"The mixture keys {first!r} and {second!r} select some of the same data, so neither weight would "
-                "be its share. Narrow one of them, as in `web quality=1-4` and `web quality=5`."
-            )
+    if clash := _overlapping_keys(selectors):
+        first, second = (key for key in selectors if key in clash)
+        raise MarinError(
+            f"The mixture keys {first!r} and {second!r} select some of the same data, so neither weight would "
+            "be its share. Narrow one of them, as in `web quality=1-4` and `web quality=5`."
+        )
+
+
+def _overlapping_keys(selectors: Mapping[str, Selector]) -> tuple[str, str] | None:
+    """Two keys that select the same data, if there are any. A mixture may have a key for each of 60,000 pools.
+
+    At each quality level the keys are taken in order of their first topic, so a key can clash only with the earlier
+    key of its source that reaches furthest.
+    """
+    topics = {key: selector.topics or range(10**6) for key, selector in selectors.items()}
+    ordered = sorted(selectors, key=lambda key: topics[key].start)
+    for level in range(1, QUALITY_LEVELS + 1):
+        furthest: dict[str | None, str] = {}  # by source; None is for keys without one, and EVERYTHING for any key
+        for key in (key for key in ordered if level in (selectors[key].quality or [level])):
+            source = selectors[key].source
+            for rival in filter(None, map(furthest.get, (source, None) if source else (EVERYTHING,))):
+                if topics[rival].stop > topics[key].start:
+                    return rival, key
+            furthest[source] = key
+            furthest[EVERYTHING] = max(furthest.get(EVERYTHING, key), key, key=lambda name: topics[name].stop)
+    return None

@@ -189,7 +189,8 @@ def sources_of(spec: DataSpec, phase: str) -> list[str]:
 def check_mixture(spec: DataSpec, phase: str, weights: Mapping[str, float], topics: int | None) -> None:
     if phase not in PHASES:
         raise MarinError(f"A mixture is for `pretrain` or `midtrain`, not for {phase!r}.")
+    sources = dict.fromkeys(sources_of(spec, phase))
     for name in (parse_selector(key).source for key in weights):
-        if name in spec.sources and name not in sources_of(spec, phase):
+        if name in spec.sources and name not in sources:
             raise MarinError(f"The pretraining mixture names {name!r}, which is `midtrain_only`. Remove one of them.")
-    check_weights(weights, sources_of(spec, phase), topics)
+    check_weights(weights, sources, topics)

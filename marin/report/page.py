@@ -86,7 +86,12 @@ def _scores(findings: Findings) -> dict[str, Scores]:
 
 
 def _sources_by_phase(findings: Findings) -> dict[str, dict[str, Any]]:
-    return {_phase(mixture): {row["name"]: row for row in mixture["sources"]} for mixture in findings.mixtures}
+    phases: dict[str, dict[str, Any]] = {}
+    for number, mixture in enumerate(findings.mixtures, 1):
+        title = _phase(mixture)  # a fork may change the mixture within a phase
+        rows = {row["name"]: row for row in mixture["sources"]}
+        phases[f"{title} (mixture {number})" if title in phases else title] = rows
+    return phases
 
 
 def _source_names(findings: Findings) -> list[str]:

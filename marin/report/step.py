@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from marin import ExecutorStep, Input
 from marin.basics.stored import FORMAT, require_known_format
-from marin.data import read_composition, read_mixture
+from marin.data import read_composition, read_epochs, read_mixture
 from marin.evaluate import Sample, Scores, read_samples, read_scores
 from marin.scaling import Forecast, Verdict, judge_run, read_forecast
 from marin.scaling.quantities import short_factor
@@ -90,6 +90,14 @@ class Findings:
         }
 
 
+def _mixtures(config: ReportConfig) -> tuple[Mapping[str, Any], ...]:
+    """Each mixture as it was planned, with the tokens and epochs that the hero really took from it."""
+    planned = [read_mixture(mixture) for mixture in config.mixtures]
+    trained = read_epochs(config.hero) if planned else []
+    plans = {plan["phase"]: plan for plan in planned}
+    return tuple([plans.get(phase["phase"], {}) | phase for phase in trained] or planned)
+
+
 def write_report(config: ReportConfig, ctx: Context) -> None:
     from marin.drawing.images import to_pdf
     from marin.report.page import draw_charts, render_page
@@ -102,7 +110,7 @@ def write_report(config: ReportConfig, ctx: Context) -> None:
         hero=read_run(config.hero),
         latest=read_forecast(config.forecast),
         scores=read_scores(config.evaluation) if config.evaluation else {},
-        mixtures=tuple(read_mixture(mixture) for mixture in config.mixtures),
+        mixtures=_mixtures(config),
         composition=composition,
         completions=tuple(read_samples(config.completions)) if config.completions else (),
     )

@@ -164,6 +164,7 @@ class Leg:
     batch: int
     context: int
     mixture: Mixture
+    extends: bool = unhashed(False)  # a fork that makes its run longer, to which `max_epochs` does not apply
 
     def sequence_at(self, step: int) -> int:
         return self.sequence + (step - self.step) * self.batch

@@ -19,9 +19,15 @@ from marin.train.runs import checkpoint_name
 
 def train(config: TrainConfig, ctx: Context) -> None:
     ctx.allow(SLOW_SECONDS)
+    from marin.train.epochs import record_epochs, require_within_cap
+
+    if ctx.rank == 0:
+        require_within_cap(config)
     from marin.train.loop import train_stretch
 
     train_stretch(config, ctx)
+    if ctx.rank == 0:
+        record_epochs(config, ctx)
 
 
 def pretrain(
@@ -116,7 +122,8 @@ def fork(
 
     *earlier, current = (leg for leg in before.legs if leg.step <= at)
     sequence = current.sequence_at(at + skip_batches)
-    forked = Leg("fork", at, sequence, config.batch, config.model.context, mixture or current.mixture)
+    extends = before.tokens_at(at) + (total - at) * config.batch * config.model.context > before.total_tokens
+    forked = Leg("fork", at, sequence, config.batch, config.model.context, mixture or current.mixture, extends)
     # A mixture that the fork replaces before its first batch must not be in the fork's key.
     earlier.append(dataclasses.replace(current, mixture=forked.mixture) if current.step == at else current)
     later = [_next_leg(forked, leg.kind, max(at, boundary), leg.mixture) for leg in before.legs[len(earlier) :]]

@@ -1,5 +1,7 @@
-"""From the weights that a user asks for to a weight for each pool, under the epoch cap, and the account of both."""
+"""Turning a mixture's weights into a weight for each pool, within `max_epochs`, and accounting for the result."""
 
+import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin.data.mixing.schedule import Interleaving
-from marin.data.selection import parse_selector, topic_and_quality
+from marin.data.selection import QUALITY_LEVELS, parse_selector, topic_and_quality
 from marin.data.stored.shards import Json
 from marin.errors import MarinError
 
@@ -23,14 +25,25 @@ class Stock:
     used: Mapping[Pool, int]
 
     def select(self, key: str) -> list[Pool]:
-        selector = parse_selector(key)
-        pools = [pool for pool in self.available if selector.matches(pool[0], *topic_and_quality(pool[1]))]
+        """The pools that a mixture's key names, in the order of `available`."""
+        selector, (sources, topic_count) = parse_selector(key), self._extent
+        topics = selector.topics or range(1, topic_count + 1)
+        levels = selector.quality or range(1, QUALITY_LEVELS + 1)
+        cells = [(topic - 1) * QUALITY_LEVELS + level - 1 for topic in topics for level in levels]
+        named = itertools.product([selector.source] if selector.source else sources, cells)
+        pools = [pool for pool in named if pool in self.available]
         if not pools:
             raise MarinError(
                 f"The mixture gives weight to {key!r}, but no document of that kind is left after curation. "
                 "Remove the weight, or see `removed` in the stats.json of data/<source>/screen."
             )
         return pools
+
+    @functools.cached_property
+    def _extent(self) -> tuple[list[str], int]:
+        """The sources, and the highest topic."""
+        last_cell = max((cell for _, cell in self.available), default=0)
+        return list(dict.fromkeys(source for source, _ in self.available)), topic_and_quality(last_cell)[0]
 
 
 def weigh_pools(weights: Mapping[str, float], stock: Stock, tokens: int, epochs: float) -> dict[str, dict[Pool, float]]:
@@ -66,11 +79,11 @@ def _fill(weights: np.ndarray, limits: np.ndarray, total: float) -> np.ndarray:
     return limits
 
 
-def draw(groups: Mapping[str, Mapping[Pool, float]], first: int, sequences: int, context: int) -> dict[Pool, int]:
+def draw(groups: Sequence[Mapping[Pool, float]], first: int, sequences: int, context: int) -> dict[Pool, int]:
     """The tokens that each pool gives to these sequences, exactly as training will take them."""
-    interleaving = Interleaving([list(group.values()) for group in groups.values() if group])
+    interleaving = Interleaving([list(group.values()) for group in groups if group])
     counts = interleaving.counts(first, first + sequences) * context
-    return dict(zip((pool for group in groups.values() for pool in group), counts.tolist(), strict=True))
+    return dict(zip((pool for group in groups for pool in group), counts.tolist(), strict=True))
 
 
 def account(
@@ -91,9 +104,9 @@ def account(
             members[label(pool)].append(pool)
         return [row(name, members[name]) for name in sorted(members)]
 
-    by_weight = []
+    by_weight, total_weight = [], sum(weights.values())
     for key, weight in weights.items():
-        requested, figures = weight / sum(weights.values()), row(key, stock.select(key))
+        requested, figures = weight / total_weight, row(key, stock.select(key))
         capped = planned[key] < requested * (1 - 1e-9)
         by_weight.append({**figures, "requested": requested, "realised": figures["share"], "capped": capped})
     return {

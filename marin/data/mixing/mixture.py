@@ -9,17 +9,21 @@ from marin.basics.rounding import six_digits
 from marin.data.corpus import Corpus
 from marin.data.selection import EVERYTHING, parse_selector
 from marin.data.spec import check_mixture, require_range, sources_of
-from marin.data.stored.shards import Json, read_json, read_stats, write_json
+from marin.data.stored.shards import Json, fetch_all, read_json, read_stats, write_json
 from marin.data.tokens.tokenizer import read_tokenizer
 from marin.errors import MarinError
 
-PLAN, _ACCOUNT, _DRAWN = "plan.json", "mixture.json", "drawn.json"
+PLAN, ACCOUNT, _DRAWN = "plan.json", "mixture.json", "drawn.json"
+EPOCHS = "epochs.json"  # in a training step's result
 HARMLESS_EPOCHS = 4  # Muennighoff et al. 2023, "Scaling Data-Constrained Language Models"
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """What a training config holds. The plan has weights but no token budget, which alone does not change the data."""
+    """A planned mixture, as a training config holds it.
+
+    The plan has weights and no number of tokens, so another budget retrains nothing unless it changes the weights.
+    """
 
     plan: Input
     sources: Mapping[str, Input]
@@ -33,7 +37,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class MixConfig:
-    """`portion` is how much of the run is over when this phase is, and so how much of the cap it may use up."""
+    """`portion` is the share of the run that is done when this phase ends. It may use that share of `max_epochs`."""
 
     phase: str
     sources: Mapping[str, Input]
@@ -55,25 +59,39 @@ def read_mixture(result: Input) -> Json:
 
     The rows are by `sources`, `topics`, `quality`, and by `weights`, which also have `requested` and `realised`.
     """
-    return read_json(result.path / _ACCOUNT)
+    return read_json(result.path / ACCOUNT)
+
+
+def read_epochs(run: Input) -> list[Json]:
+    """What a finished training step's run has really read: an account like `read_mixture`'s for each of its mixtures.
+
+    It is empty for a run that the first release trained.
+    """
+    file = run.path / EPOCHS
+    return read_json(file)["phases"] if file.exists() else []
+
+
+def pool_sizes(sources: Mapping[str, Input]) -> dict[tuple[str, int], int]:
+    """The tokens in each cell of each source, without the empty cells."""
+    sizes = fetch_all(lambda result: read_stats(result)["cell_tokens"], list(sources.values()))
+    return {
+        (name, cell): tokens
+        for name, cells in zip(sources, sizes, strict=True)
+        for cell, tokens in enumerate(cells)
+        if tokens
+    }
 
 
 def plan_mixture(config: MixConfig, ctx: Context) -> None:
     from marin.data.mixing.apportion import Stock, account, draw, weigh_pools
 
-    available = {
-        (name, cell): tokens
-        for name, result in config.sources.items()
-        for cell, tokens in enumerate(read_stats(result)["cell_tokens"])
-        if tokens
-    }
     earlier: Json = read_json(config.previous.path / _DRAWN) if config.previous else {"sequences": 0, "pools": []}
-    stock = Stock(available, {(name, cell): tokens for name, cell, tokens in earlier["pools"]})
+    stock = Stock(pool_sizes(config.sources), {(name, cell): tokens for name, cell, tokens in earlier["pools"]})
     epochs = config.max_epochs * config.portion if config.max_epochs else math.inf
     groups = weigh_pools(config.weights, stock, config.tokens, epochs)
 
     sequences = config.tokens // config.context
-    drawn = draw(groups, earlier["sequences"], sequences, config.context)
+    drawn = draw(list(groups.values()), earlier["sequences"], sequences, config.context)
     figures = account(config.weights, stock, drawn, {key: sum(group.values()) for key, group in groups.items()})
     for row in figures["weights"]:
         if not row["tokens"]:
@@ -87,26 +105,30 @@ def plan_mixture(config: MixConfig, ctx: Context) -> None:
     for warning in warnings:
         ctx.warn(warning)
     summary = {"phase": config.phase, "max_epochs": config.max_epochs, "warnings": warnings}
-    write_json(ctx.output / _ACCOUNT, summary | figures)
+    write_json(ctx.output / ACCOUNT, summary | figures)
     totals = [[*pool, stock.used.get(pool, 0) + drawn.get(pool, 0)] for pool in sorted({*stock.used, *drawn})]
     write_json(ctx.output / _DRAWN, {"sequences": earlier["sequences"] + sequences, "pools": totals})
 
 
 def _warnings(config: MixConfig, figures: Json) -> list[str]:
-    """What the user did not ask for: data repeated with no cap stated, and weights that the cap has lowered."""
+    """Warn of weights that `max_epochs` has lowered, or of many repeats where there is no `max_epochs`."""
     capped = [
         f"{row['name']!r} gets {row['realised']:.3g} of {config.phase}ing and not {row['requested']:.3g}, to stay "
         f"within `max_epochs` ({config.max_epochs:g})."
         for row in figures["weights"]
         if row["capped"]
     ]
+    return capped if config.max_epochs else repetition_warnings(figures, config.phase)
+
+
+def repetition_warnings(figures: Json, phase: str) -> list[str]:
     row = max(figures["weights"], key=lambda row: row["total_epochs"])
-    if config.max_epochs or row["total_epochs"] <= HARMLESS_EPOCHS:
-        return capped
+    if row["total_epochs"] <= HARMLESS_EPOCHS:
+        return []
     data = "The corpus" if row["name"] == EVERYTHING else repr(row["name"])
     return [
         f"{data} has {row['available']:,} tokens, and is repeated {row['total_epochs']:,.1f} times by the end of "
-        f"{config.phase}ing. Beyond about {HARMLESS_EPOCHS}, a model starts to memorize, and losses and forecast "
+        f"{phase}ing. Beyond about {HARMLESS_EPOCHS}, a model starts to memorize, and losses and forecast "
         "suffer. Add data, train on fewer tokens, or state the most that you accept as `max_epochs`."
     ]
 
@@ -156,7 +178,7 @@ def _tokens_up_to(mixture: Mixture | None) -> int:
 
 
 def _check_smallest_weight(weights: Mapping[str, float], phase: str, sequences: int) -> None:
-    """Two sequences, since the interleaving may be one behind at either end of a phase."""
+    """A key needs a share of two sequences to be sure of one: rounding may cost it at both ends of a phase."""
     key = min(weights, key=weights.__getitem__)
     share = weights[key] / sum(weights.values())
     if len(weights) > 1 and share * sequences < 2:

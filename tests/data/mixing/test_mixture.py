@@ -1,6 +1,9 @@
 import asyncio
 import collections
 import dataclasses
+import itertools
+import random
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from marin.data import DataSpec, Mixture, mix, prepare, read_mixture, read_stats
 from marin.data.mixing import pools
 from marin.data.mixing.provenance import trace_sequences
 from marin.data.mixing.sequences import Sequences
+from marin.data.selection import check_weights
 from marin.executor.config.encoding import encode_config
 from tests.data.corpora import build, prose, texts_of, write_source
 
@@ -196,3 +200,31 @@ def test_levanter_gets_the_sequences_as_examples(lab):
     assert (example["tokens"].tolist(), example["segments"].tolist()) == (tokens[0].tolist(), segments[0].tolist())
     assert example["tokens"].dtype == example["segments"].dtype == np.int32
     assert not dataset.is_finite()
+
+
+def test_keys_are_refused_exactly_when_two_select_the_same_pool():
+    rng, refusals = random.Random(0), 0
+
+    def pools_of(source, topics, levels):
+        return set(itertools.product([source] if source else "abc", topics or range(1, 7), levels or range(1, 6)))
+
+    def some(count):
+        first = rng.randint(1, count)
+        return rng.choice([None, range(first, first + 1), range(first, rng.randint(first, count) + 1)])
+
+    def key_of(source, topics, levels):
+        ranges = [f"{name}={r[0]}-{r[-1]}" for name, r in (("topic", topics), ("quality", levels)) if r]
+        return " ".join([source or "all", *ranges])
+
+    for _ in range(500):
+        chosen = [(rng.choice(["a", "b", "c", None]), some(6), some(5)) for _ in range(rng.randint(2, 5))]
+        selected = {key_of(*each): pools_of(*each) for each in chosen}
+        if sum(map(len, selected.values())) == len(set().union(*selected.values())):
+            check_weights(dict.fromkeys(selected, 1), "abc")
+            continue
+        with pytest.raises(MarinError, match="select some of the same data") as refusal:
+            check_weights(dict.fromkeys(selected, 1), "abc")
+        first, second = re.findall(r"'(.*?)'", str(refusal.value))
+        assert selected[first] & selected[second]
+        refusals += 1
+    assert 100 < refusals < 450
