@@ -1,4 +1,4 @@
-"""A GCS emulator on loopback, behind a proxy that counts requests and delays each one."""
+"""A GCS emulator on loopback, behind a proxy that counts requests and their bytes, and delays each one."""
 
 import contextlib
 import http.client
@@ -24,6 +24,7 @@ class Proxy(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.latency = 0.0
         self.requests: list[str] = []
+        self.sizes: list[int] = []  # of each request's body and its reply's
 
 
 class _Forwarder(BaseHTTPRequestHandler):
@@ -36,6 +37,7 @@ class _Forwarder(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(self.server.latency)
         reply, data = _request(self.server.emulator_port, self.command, self.path, body, dict(self.headers))
+        self.server.sizes.append(len(body) + len(data))
         self.send_response(reply.status)
         for name, value in reply.getheaders():
             if name.lower() not in ("content-length", "transfer-encoding", "connection"):
