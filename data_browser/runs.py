@@ -7,7 +7,8 @@ from data_browser.states import FINISHED, LaunchState, StepState, entry_of
 from data_browser.store import ConfinedStore
 from marin.executor import Attempt, Entry, Launch
 from marin.train import Run, read_run
-from marin.train.runs import checkpoint_steps, find_run, run_name, training_attempt, wandb_url
+from marin.train.run_records import checkpoint_steps
+from marin.train.runs import find_run, group_runs, run_name, training_record, wandb_url
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,13 @@ class Event:
 
 def runs_of(launch: Launch) -> dict[str, list[str]]:
     """Each run's training steps, in order. Both phases of "local/hero" are one run."""
-    runs: dict[str, list[str]] = {}
-    for name, step in launch.steps.items():
-        if "active_params" in step["facts"] and "tokens" in step["facts"]:
-            runs.setdefault(run_name(name), []).append(name)
-    return runs
+    trained = {name: step for name, step in launch.steps.items() if {"active_params", "tokens"} <= step["facts"].keys()}
+    # A launch does not record whether a step forks its parent, so only a step of the same run's name continues it.
+    parents = {
+        name: next((parent for parent in step["parts"] if run_name(parent) == run_name(name)), None)
+        for name, step in trained.items()
+    }
+    return dict(sorted(group_runs(parents).items(), key=lambda run: list(trained).index(run[1][0])))
 
 
 def main_run(launch: Launch) -> str:
@@ -76,7 +79,7 @@ class LaunchedRun:
 
     def read(self) -> Run:
         """Raises `MarinError`, with the reason, if there is nothing to read."""
-        attempt = training_attempt(self._store, self.phase.name)
+        attempt = training_record(self._store, self.phase.name).attempt
         parts = [part.url for part in attempt.content.parts.values()] if attempt.status != "done" else []
         for folder in (attempt.url, attempt.logs_url, *parts):
             self._store.check_folder(folder)

@@ -39,7 +39,7 @@ def generate(arguments: argparse.Namespace) -> int:
 
     The run may be still training. The same seed gives the same text.
     """
-    from marin.evaluate.generation_settings import Sampling, check_prompt
+    from marin.evaluate.config import Sampling, check_prompt
 
     sampling = Sampling(**{name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None})
     check_prompt(arguments.prompt)
@@ -91,7 +91,7 @@ def _load(arguments: argparse.Namespace) -> TextModel:
 
 
 def _export_named(store: Store, name: str) -> str | None:
-    from marin.evaluate.exports.step import ExportConfig
+    from marin.evaluate.exports.config import ExportConfig
     from marin.executor.upkeep.catalog import find, shown_attempt
 
     try:
@@ -110,11 +110,10 @@ def _export_named(store: Store, name: str) -> str | None:
 
 def _load_run(store: Store, arguments: argparse.Namespace) -> TextModel:
     from marin.evaluate.exports.loading import load_checkpoint
-    from marin.evaluate.exports.run_records import RunRecord
-    from marin.train.runs import training_attempt
+    from marin.train.runs import training_record
 
     name = arguments.source
-    run, classes = RunRecord(store, training_attempt(store, name)), _classes_in(arguments.parts)
+    run, classes = training_record(store, name), _classes_in(arguments.parts)
     while True:
         if not (saved := run.checkpoints()):
             raise MarinError(f"{name} has no checkpoint in the store. Wait for its first, or run its experiment again.")

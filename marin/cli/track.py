@@ -73,7 +73,7 @@ def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict,
     from marin.scaling import Forecast, judge_run
     from marin.scaling.curves import curve_of
     from marin.scaling.steps import load_forecast
-    from marin.train.runs import find_run, training_attempt
+    from marin.train.runs import find_run, training_record
 
     store = open_store(arguments)
     run = find_run(store, arguments.source)
@@ -85,7 +85,7 @@ def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict,
         forecast = Forecast.from_json(run.forecast)
     else:
         raise MarinError(f"{arguments.source} did not start after a forecast. Give --forecast or --ladder.")
-    attempt = training_attempt(store, arguments.source)
+    attempt = training_record(store, arguments.source).attempt
     _require_current(store, attempt)
     stopped = None if run.finished else _why_stopped(attempt, arguments.source)
     if run.state == "diverged":

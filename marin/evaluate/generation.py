@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from marin.errors import MarinError
-from marin.evaluate.generation_settings import Sampling, check_prompt
-from marin.evaluate.samples import Sample
+from marin.evaluate.config import Sample, Sampling, check_prompt
 from marin.model.network import Network
 from marin.model.sharding import BATCH, place, rows_over
 

@@ -10,24 +10,16 @@ from marin.basics.stored import read_stored, write_stored
 from marin.data import read_tokenizer
 from marin.data.tokens.tokenizer import load_tokenizer
 from marin.errors import MarinError
-from marin.evaluate.generation_settings import Sampling, check_prompt
+from marin.evaluate.config import Sample, Sampling, check_prompt
 from marin.model.levanter.declared import AnyModel
-from marin.train import Operation, checkpoint
-from marin.train.config import SLOW_SECONDS, tokenizer_of
+from marin.train import Operation
+from marin.train.config import SLOW_SECONDS
+from marin.train.models import ModelLike, model_of
 
 SAMPLES_FILE = "samples.json"
 # An empty prompt starts a document, in whatever language and kind of text the corpus has.
 DEFAULT_PROMPTS = ("", "", "", "The", "1.")
 MOST_PROMPTS = 1000
-
-
-@dataclass(frozen=True)
-class Sample:
-    """`ended` says that the model closed the document, and was not cut off at `max_tokens`."""
-
-    prompt: str
-    completion: str
-    ended: bool
 
 
 @dataclass(frozen=True)
@@ -42,7 +34,7 @@ class SampleConfig:
 
 def sample(
     name: str,
-    run: ExecutorStep,
+    run: ModelLike,
     *,
     prompts: Sequence[str] | None = None,
     step: int | None = None,
@@ -59,18 +51,14 @@ def sample(
     for prompt in prompts:
         check_prompt(prompt)
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
-    weights = checkpoint(run, step)
-    assert weights.step is not None
-    operation = run.config.operation
-    config = SampleConfig(
-        weights.step.config.model, weights, tokenizer_of(run.config), tuple(prompts), sampling, operation
-    )
+    model = model_of(run, step)
+    operation = model.training.operation if model.training else Operation()
+    config = SampleConfig(model.shape, model.weights, model.tokenizer, tuple(prompts), sampling, operation)
     watchdog = operation.watchdog_seconds and operation.watchdog_seconds + SLOW_SECONDS
     return ExecutorStep(name, write_samples, config, resources=operation.resources, version="1", watchdog=watchdog)
 
 
 def write_samples(config: SampleConfig, ctx: Context) -> None:
-
     from marin.evaluate.generation import TextModel, continuations
     from marin.train.checkpoints import load_model
     from marin.train.devices import join_ranks, model_mesh

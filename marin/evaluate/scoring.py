@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,15 +13,13 @@ from marin.data.stored.arrays import read_array, write_array
 from marin.data.stored.shards import STATS, list_shards
 from marin.data.tokens.encoder import Encoder, load_encoder
 from marin.data.tokens.tokenizer import TOKENIZER, read_tokenizer
+from marin.evaluate.config import EvaluateConfig, Subject
 from marin.evaluate.estimates import macro_mean, micro_mean, set_score, task_score
 from marin.evaluate.likelihood import Scorer
 from marin.evaluate.scores import Scores, write_scores
 from marin.train.checkpoints import load_model
 from marin.train.config import SLOW_SECONDS
 from marin.train.devices import join_ranks, model_mesh
-
-if TYPE_CHECKING:
-    from marin.evaluate.step import EvaluateConfig, Subject
 
 ROWS_FILE = "rows.npy"
 

@@ -3,36 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from marin import Context, ExecutorStep, Input, MarinError, unhashed
+from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.number_checks import is_count
 from marin.data import Source, Task
 from marin.data.spec import check_set_name
 from marin.data.tasks.eval_sets import EvalSet, eval_set
-from marin.model.levanter.declared import AnyModel
-from marin.train import OpenModel, Operation, checkpoint
-from marin.train.config import SLOW_SECONDS, TrainConfig, tokenizer_of
+from marin.evaluate.config import EvaluateConfig, Subject
+from marin.train import Operation
+from marin.train.config import SLOW_SECONDS
+from marin.train.models import Model, ModelLike, model_of
 
 # Some open models take 128k tokens, which a row of attention or logits could not hold. `context` can ask for more.
 OPEN_CONTEXT = 4096
-
-
-@dataclass(frozen=True)
-class Subject:
-    label: str
-    model: AnyModel
-    checkpoint: Input
-    tokenizer: Input
-    context: int
-    is_open: bool
-
-
-@dataclass(frozen=True)
-class EvaluateConfig:
-    subjects: tuple[Subject, ...]
-    sets: dict[str, EvalSet]
-    operation: Operation = unhashed(Operation())
 
 
 def score_models(config: EvaluateConfig, ctx: Context) -> None:
@@ -44,7 +27,7 @@ def score_models(config: EvaluateConfig, ctx: Context) -> None:
 
 def evaluate(
     name: str,
-    models: Mapping[str, ExecutorStep | Input | OpenModel],
+    models: Mapping[str, ModelLike],
     sets: Mapping[str, EvalSet | Source | Task | Input],
     *,
     context: int | None = None,
@@ -62,9 +45,10 @@ def evaluate(
         raise MarinError(f"{name}: the context is {context!r}. Make it a whole number above 0.")
     for key in sets:
         check_set_name(key)
-    subjects = tuple(_subject(name, label, model, context) for label, model in models.items())
+    handles = {label: model_of(given) for label, given in models.items()}
+    subjects = tuple(_subject(name, label, model, context) for label, model in handles.items())
     if operation is None:
-        runs = [run.operation for subject in subjects if (run := _run_of(subject.checkpoint))]
+        runs = [model.training.operation for model in handles.values() if model.training]
         operation = max(reversed(runs), key=lambda run: (run.resources.total_gpus, run.devices), default=Operation())
     config = EvaluateConfig(subjects, {key: eval_set(f"{name}/{key}", given) for key, given in sets.items()}, operation)
     return ExecutorStep(
@@ -72,20 +56,9 @@ def evaluate(
     )
 
 
-def _subject(name: str, label: str, given: ExecutorStep | Input | OpenModel, context: int | None) -> Subject:
-    if isinstance(given, OpenModel):
-        usual = min(given.model.context, OPEN_CONTEXT)
-        subject = Subject(label, given.model, given.weights, given.tokenizer, context or usual, is_open=True)
-    elif run := _run_of(weights := checkpoint(given) if isinstance(given, ExecutorStep) else given):
-        subject = Subject(label, run.model, weights, tokenizer_of(run), context or run.model.context, is_open=False)
-    else:
-        raise MarinError(f"{name}: {label} is {given!r}. Pass a training step, checkpoint(run, step) or open_model().")
-    if subject.context > subject.model.context:
-        raise MarinError(f"{name}: {label} reads at most {subject.model.context} tokens. Lower the context to that.")
-    return subject
-
-
-def _run_of(weights: object) -> TrainConfig | None:
-    if isinstance(weights, Input) and weights.step and weights.part and isinstance(weights.step.config, TrainConfig):
-        return weights.step.config
-    return None
+def _subject(name: str, label: str, model: Model, context: int | None) -> Subject:
+    longest, is_open = model.shape.context, model.training is None
+    context = context or (min(longest, OPEN_CONTEXT) if is_open else longest)
+    if context > longest:
+        raise MarinError(f"{name}: {label} reads at most {longest} tokens. Lower the context to that.")
+    return Subject(label, model.shape, model.weights, model.tokenizer, context, is_open)

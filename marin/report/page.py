@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from markupsafe import Markup
 
@@ -12,11 +12,9 @@ from marin.data.spec import PHASE_TITLES
 from marin.drawing.images import to_svg
 from marin.evaluate import Scores
 from marin.report import charts
+from marin.report.findings import Findings
 from marin.report.templating import template_environment
 from marin.scaling.verdict import HEALTH_LABELS
-
-if TYPE_CHECKING:
-    from marin.report.step import Findings
 
 _MOST_BARS = 12
 _CHECKPOINTS = {"pretrain": "Before midtraining", "midtrain": "After midtraining"}

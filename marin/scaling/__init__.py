@@ -4,9 +4,8 @@ from marin.scaling.comparison import Comparison
 from marin.scaling.comparison_step import compare, read_comparison
 from marin.scaling.costs import costs_text, hero_days_within
 from marin.scaling.design import Design, Size
-from marin.scaling.ladder import ladder
 from marin.scaling.results import Estimate, Fit, Forecast, Method, Target
-from marin.scaling.steps import fit, forecast, read_fit, read_forecast
+from marin.scaling.steps import fit, forecast, ladder, read_fit, read_forecast
 from marin.scaling.sweeps import Sweep, SweepResult, read_sweep, sweep
 from marin.scaling.verdict import Verdict, judge_run
 

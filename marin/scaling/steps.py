@@ -1,19 +1,20 @@
-"""The fit and the forecast as steps of an experiment. They run the same code as `marin forecast`."""
+"""A ladder, its fit and its forecast as steps of an experiment. The last two run the same code as `marin forecast`."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from marin import ExecutorStep, Input, MarinError
+from marin.data import Mixture
 from marin.scaling.curves import curve_of
 from marin.scaling.ladder_table import write_table
 from marin.scaling.quantities import short_factor
 from marin.scaling.results import Fit, Forecast, Method, Target
 from marin.scaling.tables import read_text
-from marin.train import read_run
+from marin.train import RunSpec, midtrain, pretrain, read_run
 
 if TYPE_CHECKING:
     from marin import Context
@@ -77,6 +78,17 @@ def check_backtest(fitted: Fit, max_error: float) -> None:
             f"below, it forecast {test.forecast.loss:.4f} for {test.run}, which reached {test.loss:.4f}. That is off "
             f"by {abs(test.error):.2%}, and the limit is {max_error:.2%}. {remedy}"
         )
+
+
+def ladder(
+    name: str, runs: Iterable[RunSpec], pretraining: Mixture, midtraining: Mixture, eval_sets: Mapping[str, Input]
+) -> dict[str, ExecutorStep]:
+    """`<name>/rung<N>/pretrain` and `/midtrain` for each run. Returns the midtraining steps by rung, for `fit`."""
+    rungs = {}
+    for number, run in enumerate(runs, start=1):
+        pretrained = pretrain(f"{name}/rung{number}/pretrain", run, pretraining, eval_sets)
+        rungs[f"rung{number}"] = midtrain(f"{name}/rung{number}/midtrain", pretrained, midtraining)
+    return rungs
 
 
 def fit(name: str, rungs: Mapping[str, ExecutorStep], *, method: Method | None = None) -> ExecutorStep:

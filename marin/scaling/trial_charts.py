@@ -22,7 +22,7 @@ from marin.drawing.vega import (
 )
 
 if TYPE_CHECKING:
-    from marin.scaling import Comparison
+    from marin.scaling.comparison import Comparison
     from marin.scaling.sweeps import SweepResult
 
 SHADES = [BLUE, ORANGE, GREEN, RED, "#8a5cc2", "#1596a8", "#b5892b", "#cc5fa0"]

@@ -24,7 +24,7 @@ from marin.train.config import SLOW_SECONDS, TrainConfig
 from marin.train.devices import on_any_rank
 from marin.train.history import Run, write_history
 from marin.train.open_models import CONFIG_FILE
-from marin.train.runs import checkpoint_name, checkpoint_steps
+from marin.train.run_records import checkpoint_name, checkpoint_steps
 from marin.train.update import TrainState, fresh_state
 
 _SECONDS_BETWEEN_LISTINGS = 10

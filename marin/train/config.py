@@ -201,6 +201,13 @@ class TrainConfig(RunSpec):
         _require((self.start is None) == (self.start_step == 0), "start", self.start, "the checkpoint of start_step")
 
     @property
+    def tokenizer(self) -> Input:
+        """The one that all of the run's data has. It is known only while the experiment is declared."""
+        if tokenizer := tokenizer_of(self.legs[0].mixture.plan):
+            return tokenizer
+        raise MarinError("The run's mixture does not say which tokenizer it has. Make the mixture with `mix`.")
+
+    @property
     def kept_steps(self) -> set[int]:
         """The permanent checkpoints of this stretch, apart from fork points: phases' ends and every `keep_every`."""
         every = self.operation.checkpoints.keep_every
@@ -223,6 +230,7 @@ def count_microbatches(run: RunSpec, devices: int) -> int:
     return next(fitting, rows)
 
 
-def tokenizer_of(config: TrainConfig) -> Input:
-    """While the experiment is declared."""
-    return config.legs[0].mixture.step.config.tokenizer
+def tokenizer_of(tokens: Input) -> Input | None:
+    """The tokenizer that a mixture's plan or an evaluation set is declared with. A user's own step may not say."""
+    tokenizer = getattr(getattr(getattr(tokens, "step", None), "config", None), "tokenizer", None)
+    return tokenizer if isinstance(tokenizer, Input) else None

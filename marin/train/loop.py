@@ -20,7 +20,7 @@ from marin.train.config import SLOW_SECONDS, TrainConfig, sequences_of
 from marin.train.devices import join_ranks, model_mesh, on_any_rank
 from marin.train.history import Evaluation, Join, Metric, Run, read_history, write_history
 from marin.train.monitor import Monitor
-from marin.train.runs import checkpoint_name, checkpoint_steps
+from marin.train.run_records import checkpoint_name, checkpoint_steps
 from marin.train.scoring import Windows, total_nats
 from marin.train.tracking import choose_tracking_id
 from marin.train.trainer import batches_of, updates

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from marin import Input, MarinError
@@ -17,7 +18,7 @@ from marin.executor.store import records
 from marin.executor.store.storage import storage_for
 from marin.executor.upkeep import catalog
 from marin.train.history import Run, read_history, run_from, summary_of
-from marin.train.settings import settings_of
+from marin.train.run_records import Reference, RunRecord, checkpoint_name, checkpoint_steps, settings_of
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -28,20 +29,10 @@ if TYPE_CHECKING:
 LIVE_FILE = "live.json"
 WANDB_FILE = "wandb.url"
 
-_CHECKPOINT = re.compile(r"step-(\d+)")
 _PHASE = re.compile(r"/(pretrain|midtrain)$")
 _IN_ATTEMPT = re.compile(rf"/{KEY.pattern}/\d+(?=(\.parts/[^/]+)?$)")
 _MOST_NAMED = 20
 _saved: dict[str, tuple[object, Run]] = {}  # by step, so that each checkpoint takes the place of the one before
-
-
-def checkpoint_name(step: int) -> str:
-    """The part that holds a run after `step` updates."""
-    return f"step-{step}"
-
-
-def checkpoint_steps(part_names: Iterable[str]) -> list[int]:
-    return sorted(int(match[1]) for name in part_names if (match := _CHECKPOINT.fullmatch(name)))
 
 
 def read_run(run: Input | str, *, prefix: str | os.PathLike[str] | None = None) -> Run:
@@ -51,9 +42,9 @@ def read_run(run: Input | str, *, prefix: str | os.PathLike[str] | None = None) 
     """
     if isinstance(run, str):
         store = Store(prefix)
-        attempt = training_attempt(store, run)
-        _warn_if_outdated(store, [attempt])
-        return _run_of(store, attempt, run.strip("/"))
+        record = training_record(store, run)
+        _warn_if_outdated(store, {run_name(record.attempt.entry.name): record})
+        return _run_of(store, record.attempt, run.strip("/"))
     if not isinstance(run, Input):
         raise MarinError(f'read_run takes a name such as "local/hero", or a result such as outcome[step], not {run!r}.')
     history = read_history(run.path)
@@ -70,7 +61,23 @@ def read_runs(pattern: str = "", *, prefix: str | os.PathLike[str] | None = None
 
 
 def run_name(step_name: str) -> str:
+    """What a run is called after its step: "local/hero" for "local/hero/midtrain". It does not say which steps join."""
     return _PHASE.sub("", step_name)
+
+
+def group_runs(parents: Mapping[str, str | None]) -> dict[str, list[str]]:
+    """Each run's training steps in order, by the run's name. `parents` says which step each step continues, if any.
+
+    A run goes by its last step. Where several steps continue one parent, each is a run of its own.
+    """
+    runs: dict[str, list[str]] = {}
+    for last in sorted(parents.keys() - set(parents.values()), reverse=True):
+        steps = [last]
+        while (parent := parents[steps[0]]) and parent in parents and parent not in steps:
+            steps.insert(0, parent)
+        name = run_name(last)
+        runs[last if name in runs or (name in parents and name not in steps) else name] = steps
+    return runs
 
 
 def write_live(run: Run, saved_step: int, logs: UPath) -> None:
@@ -81,43 +88,47 @@ def write_live(run: Run, saved_step: int, logs: UPath) -> None:
 
 
 def find_run(store: Store, name: str) -> Run:
-    return _run_of(store, training_attempt(store, name), name.strip("/"))
+    return _run_of(store, training_record(store, name).attempt, name.strip("/"))
 
 
 def find_runs(store: Store, pattern: str, *, metrics: bool = True) -> list[Run]:
     """Runs with nothing to show, because they were deleted or have only just begun, are named on standard error."""
     matches = catalog.matcher(pattern)
-    names = {run_name(step) for step in store.names() if matches(step) or matches(run_name(step))}
-    wanted = [step for name in names for step in (name, f"{name}/pretrain", f"{name}/midtrain")]
+    steps = store.names()
+    names = {run_name(step) for step in steps if matches(step) or matches(run_name(step))}
+    wanted = [step for step in steps if run_name(step) in names]
     entries = [entry for entries in store.storage.map(store.entries, wanted) for entry in entries]
-    current = {entry.name: entry for entry in catalog.current_entries(store, entries)}
-
-    ordered = sorted(names, key=_natural_order)
-    attempts = dict(
-        zip(ordered, store.storage.map(lambda name: _latest_phase(current.get, name), ordered), strict=True)
-    )
-    _warn_if_outdated(store, [attempt for attempt in attempts.values() if attempt])
+    latest = _latest_phases(store, catalog.current_entries(store, entries))
+    _warn_if_outdated(store, latest)
 
     def read(name: str) -> Run | None:
-        attempt = attempts[name]
         try:
-            return _run_of(store, attempt, name, metrics=metrics) if attempt else None
+            return _run_of(store, latest[name].attempt, name, metrics=metrics)
         except _NothingToRead as error:
             print(f"Left out: {error}", file=sys.stderr)
             return None
 
-    runs = [run for run in store.storage.map(read, ordered) if run]
+    runs = [run for run in store.storage.map(read, sorted(latest, key=_natural_order)) if run]
     if not runs:
         raise MarinError(f"{store.prefix} has no run to read that matches {pattern!r}. {_known_runs(store)}")
     return runs
 
 
-def training_attempt(store: Store, name: str) -> Attempt:
-    """The latest attempt of the step `name`, or of the latest phase that the run `name` has reached."""
+def training_record(store: Store, name: str) -> RunRecord:
+    """The record of the step `name`, or of the latest phase that the run `name` has reached.
+
+    A folder that holds the steps of just one run names that run too, whatever its steps are called.
+    """
     name = name.strip("/")
     check_name(name, "run")
-    if attempt := _latest_phase(store.current, name):
-        return attempt
+    inside = [f"{name}/{child}" for child in store.storage.names(f"{store.prefix}/{name}") if not KEY.fullmatch(child)]
+    entries = [entry for entry in store.storage.map(store.current, [name, *inside]) if entry]
+    runs = _latest_phases(store, entries)
+    if name in runs or len(runs) == 1:
+        return runs.get(name) or runs.popitem()[1]
+    for entry in entries:  # a first phase that several steps continue
+        if run_name(entry.name) == name and (record := RunRecord.latest(store, entry)):
+            return record
     raise MarinError(f"{store.prefix} has no training run named {name}. {_known_runs(store)}")
 
 
@@ -131,16 +142,12 @@ class _NothingToRead(MarinError):
     pass
 
 
-def _warn_if_outdated(store: Store, attempts: list[Attempt]) -> None:
-    """Halfway through a launch with new settings, a ladder is part new and part old."""
-    shown: list[tuple[str, str, str]] = []  # a run, and the name and key of one of its phases
-    for attempt in attempts:
-        run, parent = run_name(attempt.entry.name), attempt.start.inputs.get("start", {})
-        shown.append((run, attempt.entry.name, attempt.entry.key))
-        if parent.get("step") == f"{run}/pretrain":
-            shown.append((run, parent["step"], parent["key"]))
+def _warn_if_outdated(store: Store, runs: Mapping[str, RunRecord]) -> None:
+    """Halfway through a launch with new settings, some of a ladder's runs are new and others are still the old ones."""
+    shown = [(run, record.attempt.entry.name, record.attempt.entry.key) for run, record in runs.items()]
+    shown += [(run, parent["step"], parent["key"]) for run, record in runs.items() if (parent := _continued(record))]
     launched = catalog.launched_keys(store, (step for _, step, _ in shown))
-    if earlier := dict.fromkeys(run for run, step, key in shown if launched.get(step, key) != key):
+    if earlier := sorted({run for run, step, key in shown if launched.get(step, key) != key}, key=_natural_order):
         print(
             f"Warning: the latest launch has not reached {', '.join(earlier)}. "
             "The figures are an earlier launch's, whose settings may differ.",
@@ -154,27 +161,41 @@ def _natural_order(name: str) -> list[tuple[str, int]]:
 
 
 def _known_runs(store: Store) -> str:
-    trained = (step for step in store.names() if _training(next(reversed(store.entries(step)), None)))
-    runs = sorted({run_name(step) for step in trained}, key=_natural_order)
+    entries = [entry for step in store.names() for entry in store.entries(step)[-1:]]
+    runs = sorted(_latest_phases(store, entries), key=_natural_order)
     more = f" and {len(runs) - _MOST_NAMED} more" if len(runs) > _MOST_NAMED else ""
     return f"Its runs are {', '.join(runs[:_MOST_NAMED])}{more}." if runs else "It holds no runs: check --prefix."
 
 
-def _training(entry: Entry | None) -> Attempt | None:
-    """The latest attempt, if the step is one that trains."""
-    attempt = (entry.unfinished or entry.result or entry.last) if entry else None
-    config = attempt.start.identity["config"] if attempt else None
-    return attempt if isinstance(config, dict) and "stop_step" in config else None
+def _continued(record: RunRecord) -> Reference | None:
+    """The checkpoint of an earlier phase of the same run. A fork, or a step in another folder, starts a new run."""
+    if (parent := record.parent) is None:
+        return None
+    step = record.attempt.entry.name
+    beside = parent["step"].rpartition("/")[0] == step.rpartition("/")[0] != "" and not record.is_fork
+    return parent if beside or run_name(parent["step"]) == run_name(step) else None
 
 
-def _latest_phase(current: Callable[[str], Entry | None], name: str) -> Attempt | None:
-    first = _training(current(name)) or _training(current(f"{name}/pretrain"))
-    midtraining = _training(current(f"{name}/midtrain"))
-    if not (first and midtraining):
-        return first or midtraining
-    # A midtraining step may be left from an earlier pretraining, and must not pass for this one's.
-    origin = midtraining.start.inputs.get("start", {}).get("digest")
-    return midtraining if origin in [part.digest for part in first.parts.values()] else first
+def _latest_phases(store: Store, entries: list[Entry]) -> dict[str, RunRecord]:
+    """The runs that the training steps among `entries` make up, each by the latest phase that it has reached."""
+    found = store.storage.map(lambda entry: RunRecord.latest(store, entry), entries)
+    trained = {record.attempt.entry.name: record for record in found if record}
+
+    def follows(step: str, parent: str) -> bool:
+        """A later phase may be left from an earlier launch's first phase, and must not pass for this one's."""
+        saved = trained[parent].attempt.parts.values() if parent in trained else ()
+        return trained[step].inputs["start"]["digest"] in [part.digest for part in saved]
+
+    parents: dict[str, str | None] = dict.fromkeys(trained)
+    for step, record in trained.items():
+        if (start := _continued(record)) and (
+            follows(step, start["step"]) or run_name(start["step"]) == run_name(step)
+        ):
+            parents[step] = start["step"]
+    return {
+        name: trained[next((old for old, new in itertools.pairwise(steps) if not follows(new, old)), steps[-1])]
+        for name, steps in group_runs(parents).items()
+    }
 
 
 def _run_of(store: Store, attempt: Attempt, name: str, *, metrics: bool = True) -> Run:

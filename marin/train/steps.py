@@ -12,9 +12,9 @@ from marin.basics.rounding import six_digits
 from marin.data import Mixture
 from marin.errors import MarinError
 from marin.model import LevanterModel, Optimizer
-from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, leg_of
+from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, leg_of, tokenizer_of
 from marin.train.open_models import OpenModel, model_differences
-from marin.train.runs import checkpoint_name
+from marin.train.run_records import checkpoint_name
 
 
 def train(config: TrainConfig, ctx: Context) -> None:
@@ -159,7 +159,7 @@ def _beginning(
         problem = model_differences(run.model, start.model) if isinstance(run.model, LevanterModel) else "its family"
         if problem:
             raise MarinError(f"{name}: the open model is not the run's ({problem}). Use model=start.at_context(...).")
-        if (other := _tokenizer_of(mixture.plan)) and other.label != start.tokenizer.label:
+        if (other := tokenizer_of(mixture.plan)) and other.label != start.tokenizer.label:
             raise MarinError(
                 f"{name}: the corpus is tokenized with {other.label}, and the open model reads only its own tokens. "
                 "Declare the corpus with prepare(spec, tokenizer=start.tokenizer)."
@@ -169,16 +169,10 @@ def _beginning(
     return TrainConfig(**spec, legs=(first,), eval_sets=dict(eval_sets), stop_step=run.pretrain_steps)
 
 
-def _tokenizer_of(tokens: Input) -> Input | None:
-    """Of a mixture's plan or an evaluation set. One that a step of the user's made may not say."""
-    tokenizer = getattr(getattr(getattr(tokens, "step", None), "config", None), "tokenizer", None)
-    return tokenizer if isinstance(tokenizer, Input) else None
-
-
 def _check_tokens(name: str, config: TrainConfig) -> None:
     """Ids of another tokenizer, or beyond the embedding, would train without an error and mean nothing."""
     data = [*(leg.mixture.plan for leg in config.legs), *config.eval_sets.values()]
-    tokenizers = {tokenizer.label: tokenizer for tokenizer in map(_tokenizer_of, data) if tokenizer}
+    tokenizers = {tokenizer.label: tokenizer for tokenizer in map(tokenizer_of, data) if tokenizer}
     if len(tokenizers) > 1:
         raise MarinError(
             f"{name}: its data is tokenized with {' and with '.join(tokenizers)}. "

@@ -18,7 +18,7 @@ from marin import Context
 from marin.overrides.wandb import start_run
 from marin.train.config import TrainConfig
 from marin.train.history import Evaluation, Run
-from marin.train.runs import WANDB_FILE
+from marin.train.runs import WANDB_FILE, run_name
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class WandbLog:
             project=tracking.project,
             entity=tracking.entity,
             group=self._ctx.experiment,
-            name=self._ctx.name.removesuffix("/pretrain").removesuffix("/midtrain"),
+            name=run_name(self._ctx.name),
             config={
                 "model": dataclasses.asdict(config.model),
                 "optimizer": dataclasses.asdict(config.optimizer),

@@ -14,7 +14,8 @@ from marin import ExecutorStep, Preempted, executor_main
 from marin.scaling.steps import FORECAST_FILE
 from marin.train import read_run
 from marin.train.history import write_history
-from marin.train.runs import WANDB_FILE, checkpoint_name, write_live
+from marin.train.run_records import checkpoint_name
+from marin.train.runs import WANDB_FILE, write_live
 
 RESTART_STEP = 20
 WANDB_URL = "https://wandb.example/team/marin/runs/abc"

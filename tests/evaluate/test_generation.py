@@ -12,7 +12,7 @@ from marin import MarinError
 from marin.cli import main
 from marin.cli.generate import for_terminal
 from marin.evaluate import read_samples, sample
-from marin.evaluate.generation_settings import Sampling
+from marin.evaluate.config import Sampling
 from marin.executor.upkeep.catalog import find
 from marin.train import checkpoint
 

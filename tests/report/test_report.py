@@ -6,8 +6,8 @@ import pytest
 from marin import run_steps
 from marin.evaluate import Mean, Sample, Scores, SetScore, TaskScore
 from marin.report import closing_table, read_report, report
+from marin.report.findings import Findings
 from marin.report.page import draw_charts, render_page
-from marin.report.step import Findings
 from marin.scaling import Method, fit, forecast, read_forecast
 from marin.scaling.forecaster import predict
 from tests.scaling.ladders import HERO, SIZES, fixed_ratio, history, recorded, recorded_rungs, run_curve, true_loss

@@ -6,7 +6,6 @@ Everything that can be refused is refused before JAX is imported.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 from collections.abc import Sequence
@@ -18,11 +17,9 @@ from marin.basics.stored import without_format
 from marin.data import read_tokenizer
 from marin.data.tokens.tokenizer import TOKENIZER
 from marin.errors import MarinError
-from marin.evaluate.exports.run_records import RunRecord
-from marin.executor.config.encoding import encode_config
 from marin.executor.store.storage import absolute, storage_for, to_path
-from marin.model import LevanterModel, ModelConfig
 from marin.model.levanter.declared import AnyModel
+from marin.train.run_records import RunRecord, model_from
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -59,7 +56,7 @@ def load_export(folder: str | os.PathLike[str] | UPath | Input, *, parts: Sequen
 
 
 def load_checkpoint(record: RunRecord, part: PartRecord, *, parts: Sequence[Any] = ()) -> TextModel:
-    model = model_from(record.config["model"], parts)
+    model = model_from(record.shape, parts)
     result = record.resolve(record.tokenizer)
     tokenizer, markers, entry = _read_tokenizer(result.path), read_tokenizer(result), record.attempt.entry
     require_memory(model)
@@ -90,45 +87,6 @@ def _read_tokenizer(folder: UPath) -> Tokenizer:
         return Tokenizer.from_str(json.dumps(json.loads((folder / TOKENIZER).read_bytes())))
     except Exception as error:  # the library raises nothing more specific
         raise MarinError(f"{folder / TOKENIZER} cannot be read ({error}). Copy or export the model again.") from None
-
-
-def own_parts(tree: dict[str, Any]) -> dict[str, str]:
-    """The class of each part that the user wrote, by the field of the encoded model that holds it."""
-    return {name: value["$class"] for name, value in tree.items() if isinstance(value, dict) and "$class" in value}
-
-
-def model_from(tree: dict[str, Any], parts: Sequence[Any] = ()) -> AnyModel:
-    """A model from its encoding in a key. A class is only ever taken from `parts`: a file cannot name code to run."""
-    classes = {kind.__name__: kind for kind in parts if isinstance(kind, type)}
-    objects = [part for part in parts if not isinstance(part, type)]
-
-    def decode(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(decode, value))
-        if not isinstance(value, dict):
-            return value
-        if "$class" not in value:
-            if any(key.startswith("$") for key in value):
-                raise MarinError(
-                    "A part of this model has a field that JSON cannot hold. Give the part, not its class."
-                )
-            return {key: decode(item) for key, item in value.items()}
-        if same := [part for part in objects if encode_config(part).tree == value]:
-            return same[0]
-        if (name := value["$class"]) not in classes:
-            raise MarinError(
-                f"This model uses its author's own class {name!r}, and Marin runs no code that a stored file names. "
-                "Give the class: `load_export(folder, parts=[TheClass])`, or `marin generate --parts FILE.py`."
-            )
-        known = {field.name for field in dataclasses.fields(classes[name]) if field.init}
-        if unknown := sorted(value.keys() - known - {"$class"}):
-            raise MarinError(f"The class {name} has no field {unknown[0]!r}. Give it as it was when the model trained.")
-        return classes[name](**{key: decode(item) for key, item in value.items() if key != "$class"})
-
-    fields = {name: value for name, value in tree.items() if name != "$class"}
-    if tree["$class"] == LevanterModel.__name__:
-        return LevanterModel(**fields)
-    return ModelConfig(**decode(fields))
 
 
 def require_memory(model: AnyModel) -> None:

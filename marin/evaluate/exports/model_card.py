@@ -14,15 +14,13 @@ from marin.basics.formatting import markdown_escaped, printable, quantity
 from marin.data import read_mixture
 from marin.data.reading.step import SnapshotConfig
 from marin.data.spec import PHASE_TITLES
-from marin.evaluate.exports.loading import own_parts
 from marin.executor.config.differences import config_differences
-from marin.executor.config.encoding import child_path
 from marin.model import LevanterModel
+from marin.train.run_records import RecordedLeg, Reference, RunRecord, own_parts
 
 if TYPE_CHECKING:
     from marin import Input
-    from marin.evaluate.exports.run_records import Reference, RunRecord
-    from marin.evaluate.exports.step import ExportConfig
+    from marin.evaluate.exports.config import ExportConfig
     from marin.evaluate.scores import Scores
     from marin.train import Run
 
@@ -32,12 +30,9 @@ _PHASES = PHASE_TITLES | {"fork": "Fork"}
 
 @dataclass(frozen=True)
 class _Phase:
-    leg: int  # its place in the run's config
+    leg: RecordedLeg
     title: str
-    start: int
     stop: int
-    batch: int
-    context: int
     mixture: dict[str, Any]
 
     @property
@@ -47,11 +42,7 @@ class _Phase:
 
 def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores | None, *, own_layout: bool) -> str:
     phases = list(_phases(record, run.step, config.mixtures))
-    origins = {
-        name: _origin(record, name, record.inputs[child_path(f"legs[{phase.leg}].mixture.sources", name)])
-        for phase in phases
-        for name in phase.sources
-    }
+    origins = {name: _origin(record, name, phase.leg.sources[name]) for phase in phases for name in phase.sources}
     started_from = record.open_model(config.origin)
     front_matter = {
         "library_name": "marin" if own_layout else "transformers",
@@ -64,8 +55,8 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     blocks = [
         f"---\n{yaml.safe_dump({name: value for name, value in front_matter.items() if value}, sort_keys=False)}---",
         f"# {_text(config.title)}",
-        *_model(record.config["model"], run, config.dtype, started_from),
-        *_use(record.config["model"], own_layout),
+        *_model(record.shape, run, config.dtype, started_from),
+        *_use(record.shape, own_layout),
         *_training(record, run, phases),
         *_data(phases, origins),
         *_outcome(run, record.forecast_step()),
@@ -76,12 +67,11 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
 
 def _phases(record: RunRecord, step: int, at_hand: Sequence[Input]) -> Iterator[_Phase]:
     """Those in which the checkpoint of `step` has trained. A fork may leave a leg without an update."""
-    legs = record.config["legs"]
-    stops = [*(min(leg["step"], step) for leg in legs[1:]), step]
-    for number, (leg, stop) in enumerate(zip(legs, stops, strict=True)):
-        if leg["step"] < stop:
-            mixture = read_mixture(record.resolve(record.plan(number), at_hand))
-            yield _Phase(number, _PHASES[leg["kind"]], leg["step"], stop, leg["batch"], leg["context"], mixture)
+    legs = record.legs
+    stops = [*(min(leg.step, step) for leg in legs[1:]), step]
+    for leg, stop in zip(legs, stops, strict=True):
+        if leg.step < stop:
+            yield _Phase(leg, _PHASES[leg.kind], stop, read_mixture(record.resolve(leg.plan, at_hand)))
 
 
 def _model(model: dict[str, Any], run: Run, dtype: str, started_from: dict[str, Any] | None) -> Iterator[str]:
@@ -135,9 +125,9 @@ def _training(record: RunRecord, run: Run, phases: Sequence[_Phase]) -> Iterator
     rows = [
         (
             phase.title,
-            f"{phase.start + 1:,} to {phase.stop:,}",
-            f"{phase.batch:,} x {phase.context:,}",
-            f"{(phase.stop - phase.start) * phase.batch * phase.context:,}",
+            f"{phase.leg.step + 1:,} to {phase.stop:,}",
+            f"{phase.leg.batch:,} x {phase.leg.context:,}",
+            f"{(phase.stop - phase.leg.step) * phase.leg.batch * phase.leg.context:,}",
         )
         for phase in phases
     ]
@@ -150,19 +140,18 @@ def _training(record: RunRecord, run: Run, phases: Sequence[_Phase]) -> Iterator
 def _fork_changes(parent: RunRecord, child: RunRecord) -> str | None:
     """None if the child is a midtraining step."""
     at = child.config["start_step"]
-    old, new = (sum(leg["step"] <= at for leg in record.config["legs"]) - 1 for record in (parent, child))
-    before, fork = parent.config["legs"][old], child.config["legs"][new]
-    if fork["kind"] != "fork":
+    before, fork = ([leg for leg in record.legs if leg.step <= at][-1] for record in (parent, child))
+    if fork.kind != "fork":
         return None
     changes = [
         change
         for field in ("optimizer", "steps", "batch")
         for change in config_differences(parent.config[field], child.config[field], field)
     ]
-    changes += config_differences(parent.config["model"]["context"], child.config["model"]["context"], "context")
-    if skipped := fork["sequence"] - before["sequence"] - (at - before["step"]) * before["batch"]:
+    changes += config_differences(parent.shape["context"], child.shape["context"], "context")
+    if skipped := fork.sequence - before.sequence - (at - before.step) * before.batch:
         changes.append(f"{skipped:,} sequences skipped")
-    if child.plan(new)["digest"] != parent.plan(old)["digest"]:
+    if fork.plan["digest"] != before.plan["digest"]:
         changes.append("a new mixture")
     return "; ".join(change.replace(" -> ", " became ").replace(": ", " ") for change in changes) or "nothing changed"
 

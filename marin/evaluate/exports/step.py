@@ -5,29 +5,27 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin import Context, ExecutorStep, Input, Resources
-from marin.basics.number_checks import is_number
 from marin.basics.stored import FORMAT
 from marin.data import read_tokenizer
 from marin.data.spec import MEGABYTE
 from marin.data.stored.shards import write_json
 from marin.data.tokens.tokenizer import TOKENIZER, load_tokenizer
 from marin.errors import MarinError
-from marin.evaluate.exports.loading import CONFIG_FILE, OWN_LAYOUT, model_from
-from marin.evaluate.exports.run_records import RunRecord
+from marin.evaluate.exports.config import DTYPES, ExportConfig
+from marin.evaluate.exports.loading import CONFIG_FILE, OWN_LAYOUT
 from marin.evaluate.scores import read_scores
 from marin.executor.store.storage import is_local
 from marin.executor.upkeep.catalog import find
 from marin.model import LevanterModel
 from marin.model.safetensors_files import INDEX_FILE
-from marin.train import checkpoint
-from marin.train.config import tokenizer_of
+from marin.train.models import ModelLike, model_of
+from marin.train.run_records import RunRecord, model_from
+from marin.train.runs import run_name
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -35,43 +33,13 @@ if TYPE_CHECKING:
     from marin.evaluate.exports.shards import Tensor
 
 CARD_FILE = "README.md"
-DTYPES = {"float32": 4, "bfloat16": 2}  # bytes a number
-MOST_SHARD_MEGABYTES = 50_000  # the hub takes no larger file
 
 _CHUNK_BYTES, _CHUNK_COPIES = 512 << 20, 3  # Levanter's largest chunk, and what reading one takes
-_LICENSE = re.compile(r"[a-z0-9][a-z0-9.+-]{0,63}")
-
-
-@dataclass(frozen=True)
-class ExportConfig:
-    """The model's shape and its history come from the checkpoint's own records, and so always match the weights."""
-
-    checkpoint: Input
-    tokenizer: Input
-    mixtures: tuple[Input, ...]
-    origin: Input | None  # of the open model that the run started from
-    evaluation: Input | None
-    label: str | None  # of the checkpoint in `evaluation`
-    dtype: str
-    shard_megabytes: float
-    title: str
-    license: str | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.dtype, str) or self.dtype not in DTYPES:
-            raise MarinError(f"An export's dtype is {self.dtype!r}. Choose {' or '.join(map(repr, DTYPES))}.")
-        size = self.shard_megabytes
-        if not is_number(size) or not 0.001 <= size <= MOST_SHARD_MEGABYTES:
-            raise MarinError(f"shard_megabytes is {size!r}. Make it a number from 0.001 to {MOST_SHARD_MEGABYTES:,}.")
-        if not isinstance(self.title, str) or not self.title.strip():
-            raise MarinError(f"An export's title is {self.title!r}. Give the model's name, or leave it out.")
-        if self.license is not None and not (isinstance(self.license, str) and _LICENSE.fullmatch(self.license)):
-            raise MarinError(f"An export's license is {self.license!r}. Give the hub's name for it, like 'apache-2.0'.")
 
 
 def export(
     name: str,
-    run: ExecutorStep,
+    run: ModelLike,
     *,
     step: int | None = None,
     evaluation: ExecutorStep | None = None,
@@ -81,24 +49,22 @@ def export(
     license: str | None = None,
 ) -> ExecutorStep:
     """Export the checkpoint of `run` at `step`, by default its last. The card has its scores from `evaluation`."""
-    weights = checkpoint(run, step)
-    assert weights.step is not None
-    trained = first = weights.step.config
-    while first.start:
-        first = first.start.step.config
+    model = model_of(run, step)
+    if model.training is None or model.weights.step is None:
+        raise MarinError(f"{name}: an open model is in Hugging Face's layout already. Export a run or a checkpoint.")
     config = ExportConfig(
-        checkpoint=weights,
-        tokenizer=tokenizer_of(run.config),
-        mixtures=tuple(dict.fromkeys(leg.mixture.step.output for leg in trained.legs)),
-        origin=first.open_origin,
+        checkpoint=model.weights,
+        tokenizer=model.tokenizer,
+        mixtures=tuple(dict.fromkeys(leg.mixture.step.output for leg in model.training.legs)),
+        origin=model.origin,
         evaluation=evaluation.output if isinstance(evaluation, ExecutorStep) else None,
-        label=None if evaluation is None else _label_in(evaluation, weights),
+        label=None if evaluation is None else _label_in(evaluation, model.weights),
         dtype=dtype,
         shard_megabytes=shard_megabytes,
-        title=run.name.removesuffix("/midtrain").removesuffix("/pretrain") if title is None else title,
+        title=run_name((run if isinstance(run, ExecutorStep) else model.weights.step).name) if title is None else title,
         license=license,
     )
-    facts = {"export_bytes": trained.model.total_params * DTYPES[dtype]}
+    facts = {"export_bytes": model.shape.total_params * DTYPES[dtype]}
     return ExecutorStep(name, write_export, config, version="1", facts=facts)
 
 
@@ -117,12 +83,12 @@ def write_export(config: ExportConfig, ctx: Context) -> None:
     from marin.train.history import read_history
 
     record = RunRecord(ctx.store, find(ctx.store, str(config.checkpoint.path)).attempts[-1])
-    settings, tensors = _layout(record.config["model"], model_arrays(config.checkpoint.path), config.dtype, ctx)
+    settings, tensors = _layout(record.shape, model_arrays(config.checkpoint.path), config.dtype, ctx)
     tokenizer = record.resolve(record.tokenizer, [config.tokenizer])
     markers = read_tokenizer(tokenizer)
     settings |= {"dtype": config.dtype, "bos_token_id": markers.bos_id, "eos_token_id": markers.eos_id}
-    write_json(ctx.output / CONFIG_FILE, settings | {"marin": {"format": FORMAT, "model": record.config["model"]}})
-    _write_tokenizer(tokenizer, record.config["model"]["context"], ctx.output)
+    write_json(ctx.output / CONFIG_FILE, settings | {"marin": {"format": FORMAT, "model": record.shape}})
+    _write_tokenizer(tokenizer, record.shape["context"], ctx.output)
 
     scores = read_scores(config.evaluation)[config.label] if config.evaluation and config.label else None
     run = read_history(config.checkpoint.path)

@@ -18,13 +18,13 @@ from marin import ExecutorStep, MarinError
 from marin.data import load_data_file, mix, prepare
 from marin.evaluate import Scores, evaluate, export, load_export, read_scores
 from marin.evaluate.estimates import CHOICE, DOCUMENT, set_score, task_score
-from marin.evaluate.exports.loading import model_from
 from marin.evaluate.exports.model_card import score_blocks
 from marin.evaluate.exports.shards import model_arrays, own_tensors, write_shard
 from marin.executor.config.encoding import encode_config
 from marin.executor.upkeep.catalog import find
 from marin.model import AdamW, Part, Weight, recipe_shape
 from marin.train import checkpoint, fork, midtrain, open_model, pretrain, read_run
+from marin.train.run_records import model_from
 from tests.model.open_folders import write_model
 
 pytestmark = pytest.mark.slow

@@ -1,16 +1,49 @@
-"""How the next token is chosen."""
+"""What scoring and sampling are told, and what sampling returns. Planning imports this, so it needs no JAX."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from marin.errors import MarinError
+from marin import Input, MarinError, unhashed
+from marin.data.tasks.eval_sets import EvalSet
+from marin.model.levanter.declared import AnyModel
+from marin.train import Operation
 
 MOST_TOKENS = 100_000
 
 
+@dataclass(frozen=True)
+class Subject:
+    """A model to score, under the label that its scores will have."""
+
+    label: str
+    model: AnyModel
+    checkpoint: Input
+    tokenizer: Input
+    context: int
+    is_open: bool
+
+
+@dataclass(frozen=True)
+class EvaluateConfig:
+    subjects: tuple[Subject, ...]
+    sets: dict[str, EvalSet]
+    operation: Operation = unhashed(Operation())
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`ended` says that the model closed the document, and was not cut off at `max_tokens`."""
+
+    prompt: str
+    completion: str
+    ended: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """How the next token is chosen."""
+
     max_tokens: int = 48
     temperature: float = 0.8  # 0 takes the likeliest token
     top_p: float = 0.95  # only the likeliest tokens that together have this probability

@@ -1,0 +1,67 @@
+"""What a report shows, gathered from the results of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from marin.basics.stored import FORMAT
+from marin.evaluate import Sample, Scores
+from marin.scaling import Forecast, Verdict, judge_run
+from marin.scaling.results import forecast_error
+from marin.train import Run
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that a report shows. `latest` is today's forecast, which may have been fitted after the hero started."""
+
+    title: str
+    hero: Run
+    latest: Forecast
+    scores: Mapping[str, Scores] = field(default_factory=dict)
+    mixtures: tuple[Mapping[str, Any], ...] = ()
+    composition: Mapping[str, Any] | None = None
+    completions: tuple[Sample, ...] = ()
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        return Forecast.from_json(self.hero.forecast) if self.hero.forecast else self.latest
+
+    @cached_property
+    def refit(self) -> Forecast | None:
+        return None if self.latest == self.forecast else self.latest
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge_run(self.hero, self.forecast)
+
+    def judged(self, forecast: Forecast) -> dict[str, Any]:
+        outcome = self.hero.final_loss
+        return {
+            "method": str(forecast.fit.method),
+            "error": forecast_error(forecast.final.loss, outcome),
+            "inside_interval": forecast.final.low <= outcome <= forecast.final.high,
+            "rung_losses": [rung.final_loss for rung in forecast.fit.rungs],
+            "extrapolation": forecast.extrapolation,
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        refit, backtest = self.refit, self.forecast.fit.backtest
+        return {
+            "format": FORMAT,
+            "title": self.title,
+            "forecast": asdict(self.forecast.final),
+            "forecast_on_record": self.hero.forecast is not None,
+            "final_loss": self.hero.final_loss,
+            **self.judged(self.forecast),
+            "backtest_error": backtest and backtest.error,
+            "refit": refit and asdict(refit.final) | self.judged(refit),
+            "hero": {"total_params": self.hero.total_params, **asdict(self.forecast.target)},
+            "verdict": self.verdict.to_json(),
+            "evaluation": {label: asdict(scores) for label, scores in self.scores.items()},
+            "completions": [asdict(sample) for sample in self.completions],
+            "mixtures": list(self.mixtures),
+        }
