@@ -19,7 +19,8 @@ from data_browser.visit import Shown
 from marin import MarinError
 from marin.basics.number_checks import is_number
 from marin.data.reading.formats import BadRecord, Request, json_records
-from marin.data.reading.streams import CHUNK_BYTES, as_text, compression_of, open_bytes
+from marin.data.reading.names import compression_of
+from marin.data.reading.streams import CHUNK_BYTES, as_text, open_bytes
 
 ROWS, LINES = 25, 500
 CELL_CHARACTERS, WHOLE_CHARACTERS = 1000, 1_000_000

@@ -1,7 +1,6 @@
 """From a source's files to shards of documents: dividing the work, and judging each record."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,8 +10,9 @@ from upath import UPath
 
 from marin import Context
 from marin.data.reading.formats import READERS, BadRecord, Request, missing_field
+from marin.data.reading.names import format_of, without_litter
 from marin.data.reading.pieces import FilePiece, cut, needs_unpacking
-from marin.data.reading.streams import copy_as_utf8, format_of, framed, open_bytes
+from marin.data.reading.streams import copy_as_utf8, framed, open_bytes
 from marin.data.spec import MEGABYTE, ReadConfig
 from marin.data.stored.documents import Document, write_documents
 from marin.data.stored.shards import Json, fetch_all, map_shards, write_stats
@@ -27,7 +27,6 @@ _DOWNLOADS_AT_ONCE = {
     "http": 64,
     "https": 64,
 }  # a server, unlike a bucket, cannot serve a cluster's every core
-_LITTER = (".", "__MACOSX", "_SUCCESS", "_metadata", "_common_metadata")
 
 
 class _WrongCutError(Exception):
@@ -66,13 +65,6 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
     write_stats(ctx.output, shards, empty=total.empty, skipped=total.skipped, skipped_samples=total.samples)
     for part in [name for name in ctx.parts if name not in results]:
         ctx.prune(part)
-
-
-def without_litter(files: list[UPath]) -> list[UPath]:
-    """Leaves out what git, Jupyter, Spark, the hub's client and file managers put in a folder."""
-    levels = zip(*(file.parent.parts for file in files), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return [file for file in files if not any(name.startswith(_LITTER) for name in file.parts[shared:])] or files
 
 
 def _read_all(config: ReadConfig, files: list[FilePiece], ctx: Context) -> list[tuple[str, Json]]:

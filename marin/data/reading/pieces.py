@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from upath import UPath
 
 from marin.data.reading.formats import Request, csv_header_lines, spans_lines
-from marin.data.reading.streams import CHUNK_BYTES, compression_of, count_bytes, is_utf8, line_start, open_bytes
+from marin.data.reading.names import compression_of
+from marin.data.reading.streams import CHUNK_BYTES, count_bytes, is_utf8, line_start, open_bytes
 from marin.data.stored.shards import fetch_all
 
 _FIRST_KEY = re.compile(rb'\{\s*("[^"\\]*")\s*:')

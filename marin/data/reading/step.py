@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, source
+from marin.data.reading.names import reads_by_name
 from marin.data.spec import MEGABYTE, InstalledText, ReadConfig, Source
 from marin.data.stored.shards import write_stats
 
@@ -16,6 +17,7 @@ class SnapshotConfig:
     shard_megabytes: float
 
 
+@reads_by_name
 def read_files(config: ReadConfig, ctx: Context) -> None:
     from marin.data.reading.ingest import ingest
 

@@ -1,4 +1,4 @@
-"""Opening a user's file: its format by name, its compression, its encoding, and a range of its lines."""
+"""Opening a user's file: its compression, its encoding, and a range of its lines."""
 
 import bz2
 import contextlib
@@ -8,21 +8,15 @@ import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import PurePosixPath
 from typing import IO, Any
 
 import pyarrow as pa
 from upath import UPath
 
+from marin.data.reading.names import compression_of
 from marin.errors import MarinError
 
 CHUNK_BYTES = 1 << 20
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-}
 
 
 def _open_zstd(file: IO[bytes]) -> Any:
@@ -38,21 +32,6 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
-
-
-def compression_of(name: str) -> str | None:
-    suffix = PurePosixPath(name.lower()).suffix
-    return suffix if suffix in _DECOMPRESSORS else None
-
-
-def format_of(name: str) -> str:
-    suffix = PurePosixPath(name.lower().removesuffix(compression_of(name) or "")).suffix
-    if suffix not in _FORMATS:
-        raise MarinError(
-            f"Cannot tell the format of {name}: the known endings are {', '.join(_FORMATS)}. Set the source's "
-            "`format` to json, parquet, csv or text, or leave the file out with a pattern such as *.jsonl."
-        )
-    return _FORMATS[suffix]
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from upath import UPath
 
 from marin.data.reading.formats import READERS, BadRecord, Request
-from marin.data.reading.ingest import without_litter
-from marin.data.reading.streams import CHUNK_BYTES, as_text, format_of, open_bytes
+from marin.data.reading.names import format_of, without_litter
+from marin.data.reading.streams import CHUNK_BYTES, as_text, open_bytes
 from marin.data.spec import AUTO, MEGABYTE, TASK_FORMATS
 from marin.data.tasks.items import SHAPES, BadItemError, Item, fields_of, shape_of
 from marin.errors import MarinError

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 
 from marin import Context, ExecutorStep, Input, source
 from marin.basics.stored import FORMAT, read_stored, write_stored
+from marin.data.reading.names import reads_by_name
 from marin.data.spec import Task
 from marin.data.stored.shards import STATS, write_stats
 from marin.data.tasks.items import LETTERS, Item
@@ -46,6 +47,7 @@ class PromptsConfig:
     seed: int
 
 
+@reads_by_name
 def store_items(config: ReadTaskConfig, ctx: Context) -> None:
     """Each solved item is stored as a document too, which is what curation and the search for overlap take."""
     from marin.data.stored.documents import write_documents

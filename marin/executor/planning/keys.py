@@ -17,6 +17,7 @@ from marin.executor.fingerprint.marin_code import MarinCode
 from marin.executor.fingerprint.modules import is_user_module
 from marin.executor.fingerprint.static import is_marin_stage
 from marin.executor.fingerprint.syntax import Import
+from marin.executor.planning.file_names import name_rule
 from marin.executor.step import ExecutorStep, Input
 from marin.executor.store.redaction import redact
 
@@ -114,12 +115,17 @@ class Identity:
         return {
             **self._summary(digests, labels),
             "unhashed": {path: without_secrets(tree, path) for path, tree in self.config.unhashed.items()},
-            "watched": {"user": watched.names, **self._identifier.marin.record(self._marin_roots(watched))},
+            "watched": {"user": watched.names, **self._identifier.marin.record(self._marin_roots(watched))}
+            | ({"labels": dict(labels)} if name_rule(self.step) else {}),
         }
 
     def explain(self, old: Record, digests: Mapping[str, str], labels: Mapping[str, str]) -> list[str]:
         """Why the key differs from that of a recorded attempt. Inputs that have no digest yet are passed over."""
-        return explain(old, self._summary(digests, labels))
+        reasons = explain(old, self._summary(digests, labels))
+        if reasons or not name_rule(self.step):
+            return reasons
+        names = ((found["label"], labels[path]) for path, found in old["inputs"].items())
+        return [f"{was} was renamed to {now}" for was, now in names if was != now]
 
     def drift(self, old: Record) -> list[str]:
         """Changes since a recorded attempt in the code that a version stands in for."""

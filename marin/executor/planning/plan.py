@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from marin.errors import MarinError
+from marin.executor.planning.file_names import entry_by_names, name_rule
 from marin.executor.planning.node import Lookup, Node
 from marin.executor.step import Input
 from marin.executor.store.content import Content
@@ -82,11 +84,20 @@ class Plan:
             if path not in node.digests and (content := self.content(node, path)):
                 node.digests[path] = content.digest
         known = not node.undecided and all(path in node.digests for path in node.identity.hashed_inputs)
-        own = self._entry(node.name, node.identity.key(node.digests)) if known else None
+        own = self._own_entry(node) if known else None
         node.lookup = Lookup(own)  # so that `--keep` can tell whether the step has a run of its own
         kept = self._kept_run(node)
         if entry := kept or own:
             node.look_up(entry, kept=kept is not None, rerun=node.name in self.choices.rerun)
+
+    def _own_entry(self, node: Node) -> Entry:
+        def entry_for(digests: Mapping[str, str]) -> Entry:
+            return self._entry(node.name, node.identity.key(digests))
+
+        if name_rule(node.step) is None:
+            return entry_for(node.digests)
+        contents = {path: content for path in node.identity.hashed_inputs if (content := self.content(node, path))}
+        return entry_by_names(node.step, contents, node.labels, entry_for)
 
     def _follow_choices(self, node: Node) -> None:
         for each in (node, *node.dependents):
