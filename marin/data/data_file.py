@@ -17,7 +17,7 @@ from marin.errors import MarinError
 MAX_FILE_BYTES = 1_000_000
 _GROUPS = ("sources", "eval", "extra_eval")
 _TRAINING_SETTINGS = ("midtrain_only", "curate", "score_field")
-_TASK_SETTINGS = ("task", "shots", "examples", "letters", "seed")
+_TASK_SETTINGS = ("task", "template", "shots", "examples", "letters", "seed")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -99,7 +99,9 @@ def _source(entry: Any, group: str, name: str, folder: Path) -> Source | Task:
         given = dict(given)  # YAML's aliases share one mapping
         shape = _scalar(given.pop("task", None) or AUTO, str, f"{where}.task").lower()
         given["shape"] = AUTO if _BOOLEANS.get(shape) else shape
-    settings = _scalars(kind, given, f"{where}.")
+    settings = _scalars(kind, {key: given[key] for key in given.keys() - {"template"}}, f"{where}.")
+    if given.get("template") is not None:
+        settings["template"] = given["template"]  # `Task` checks it
     if not settings.get("url", "").strip():
         raise MarinError(f"`{where}` has no `url`. Give a file, a folder or a pattern such as web/*.jsonl.gz.")
     try:

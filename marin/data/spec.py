@@ -8,12 +8,12 @@ from typing import Any
 
 from marin import Input
 from marin.data.selection import EVERYTHING, check_weights, parse_selector
-from marin.data.tasks.items import SHAPES
+from marin.data.tasks.shapes import AUTO, HARNESS, check_shape
+from marin.data.tasks.template import Template
 from marin.errors import MarinError
 
 FORMATS = ("json", "parquet", "csv", "text")
 TASK_FORMATS = ("json", "parquet")
-AUTO = "auto"
 PHASES = ("pretrain", "midtrain")
 PHASE_TITLES = {"pretrain": "Pretraining", "midtrain": "Midtraining"}
 MEGABYTE = 1_000_000
@@ -85,6 +85,7 @@ class Task:
     url: str
     _: KW_ONLY
     shape: str = AUTO  # `task` in a data file
+    template: Template | Mapping[str, Any] | None = None  # the wording of a set that has no named shape
     shots: int = 0  # solved examples before each item
     examples: str | None = None  # the files that those come from; left out, the task's other items
     letters: bool = False  # list the choices, and score their letters
@@ -95,8 +96,13 @@ class Task:
     def __post_init__(self) -> None:
         if not self.url.strip():
             raise MarinError("`url` is empty. Give a file, a folder or a pattern such as mmlu/*.jsonl.")
-        if self.shape not in (AUTO, *SHAPES):
-            raise MarinError(f"the task's shape is {self.shape!r}, and must be one of: {AUTO}, {', '.join(SHAPES)}.")
+        check_shape(self.shape)
+        if self.template is not None:
+            object.__setattr__(self, "template", Template.of(self.template))
+            if self.shape != AUTO:
+                raise MarinError(f"a `template` takes the place of the shape {self.shape}. Remove one of them.")
+        if self.letters and self.shape.startswith(HARNESS):
+            raise MarinError(f"`letters` would change the wording of {self.shape}. Remove it, or set `task: {AUTO}`.")
         if self.format not in (None, *TASK_FORMATS):
             raise MarinError(f"a task's `format` is {self.format!r}, and must be one of: {', '.join(TASK_FORMATS)}.")
         require_range("shots", self.shots, 0, 1000)

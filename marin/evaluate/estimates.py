@@ -70,10 +70,14 @@ def task_score(choices: np.ndarray, shots: int, seen: np.ndarray | None = None) 
     _, starts, counts = np.unique(choices["item"], return_index=True, return_counts=True)
     right = choices[choices["right"]]
 
+    def count(flags: np.ndarray) -> np.ndarray:
+        """For each item, how many of its choices have the flag."""
+        return np.add.reduceat(flags, starts)
+
     def accuracy(costs: np.ndarray) -> tuple[float, float | None]:
         """A right answer among k that tie earns what a guess between them would: 1/k."""
         best = costs <= np.repeat(np.minimum.reduceat(costs, starts), counts) * (1 + TIE)
-        credit = np.where(counts > 1, best[choices["right"]] / np.add.reduceat(best, starts), right["likeliest"])
+        credit = np.where(counts > 1, count(best & choices["right"]) / count(best), choices["likeliest"][starts])
         return ratio([(credit, np.ones(len(credit)))])
 
     costs = np.maximum(choices["nats"], 0)  # rounding can put a certain answer just below
@@ -83,7 +87,7 @@ def task_score(choices: np.ndarray, shots: int, seen: np.ndarray | None = None) 
         accuracy_se=plain[1],
         normalised_accuracy=normalised[0],
         normalised_accuracy_se=normalised[1],
-        chance=float(np.mean((counts > 1) / counts)),
+        chance=float(np.mean((counts > 1) * count(choices["right"]) / counts)),
         bits_per_byte=float(right["nats"].sum() / math.log(2) / right["bytes"].sum()),
         items=len(starts),
         shots=shots,

@@ -62,10 +62,11 @@ class Scorer:
         def windows() -> Iterator[Window]:
             numbers = itertools.count()
             for item, prompt in enumerate(read_prompts(prompts)):
+                right = prompt.answer, *prompt.also_right
                 for choice, (tokens, first) in enumerate(self._tokenized(prompt)):
                     row, text = next(numbers), prompt.continuations[choice]
-                    sizes = len(text.lstrip()), len(text.encode())
-                    rows[row] = item, 0, *sizes, choice == prompt.answer, is_cloze, len(tokens) > self.context + 1
+                    sizes, is_right = (prompt.length(choice), len(text.encode())), choice in right
+                    rows[row] = item, 0, *sizes, is_right, is_cloze, len(tokens) > self.context + 1
                     yield from choice_windows(row, tokens, first, self.context)
 
         for batch in pack(windows(), rows_per_call(self.context), self.context):
@@ -84,14 +85,15 @@ class Scorer:
         """Each choice's tokens, and the first that is scored.
 
         A choice is tokenized together with its prompt, as the model would meet them in a document. A token may then
-        span the boundary, so scoring starts where any choice's tokens first differ from the prompt's.
+        span the boundary, so scoring starts where any choice's tokens first differ from the prompt's. Spaces at
+        the prompt's end count as the choice's, as in lm-evaluation-harness.
         """
         pairs = list(zip(prompt.openings, prompt.continuations, strict=True))
         wholes = self.encoder.encode_texts([prompt.shared + opening + rest for opening, rest in pairs])
         openings = list(dict.fromkeys(prompt.openings))
         firsts = {}
         for opening, alone in zip(
-            openings, self.encoder.encode_texts([prompt.shared + o for o in openings]), strict=True
+            openings, self.encoder.encode_texts([(prompt.shared + o).rstrip() for o in openings]), strict=True
         ):
             rivals = [whole[:-1] for whole, own in zip(wholes, prompt.openings, strict=True) if own == opening]
             firsts[opening] = max(1, shared_start([alone, *rivals]))

@@ -54,6 +54,10 @@ class TaskScore:
     truncated: int
     overlapping: int | None = None
     unseen: TaskScore | None = None
+    # How the task was asked, and its first item as the model got it. Scores of the first release have none of these.
+    shape: str | None = None
+    first_prompt: str | None = None
+    first_answer: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

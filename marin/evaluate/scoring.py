@@ -11,6 +11,7 @@ from marin.basics.stored import read_stored
 from marin.data.curation.overlap import read_overlap
 from marin.data.stored.arrays import read_array, write_array
 from marin.data.stored.shards import STATS, list_shards
+from marin.data.tasks.step import read_prompts, read_shape
 from marin.data.tokens.encoder import Encoder, load_encoder
 from marin.data.tokens.tokenizer import TOKENIZER, read_tokenizer
 from marin.evaluate.config import EvaluateConfig, Subject
@@ -71,7 +72,10 @@ def _summary(number: int, subject: Subject, config: EvaluateConfig, ctx: Context
         rows = read_array(ctx.parts[part_name(number, name)] / ROWS_FILE)
         seen = read_overlap(given.overlap) if given.overlap else None
         if given.is_task:
-            tasks[name] = task_score(rows, read_stored(given.data.path / STATS)["shots"], seen)
+            score = task_score(rows, read_stored(given.data.path / STATS)["shots"], seen)
+            asked, answer = next(read_prompts(given.data)).shown
+            shape = read_shape(given.data)
+            tasks[name] = dataclasses.replace(score, shape=shape, first_prompt=asked, first_answer=answer)
         else:
             sets[name] = set_score(rows, seen)
             documents.append(rows)

@@ -33,7 +33,16 @@ ONLY_PARSED = {
 }
 OTHER_PROGRAMS = {
     "need a cluster": {"docker", "gcloud", "kubectl", "ray"},
-    "install packages, or prepare the shell": {"uv", "python3", "torch-env/bin/pip", "source", "cd", "mkdir", "touch"},
+    "install packages, or prepare the shell": {
+        "uv",
+        "python3",
+        "torch-env/bin/pip",
+        "harness-env/bin/pip",
+        "source",
+        "cd",
+        "mkdir",
+        "touch",
+    },
     "is this suite": {".venv/bin/pytest"},
 }
 SIZE_FLAGS = {"--scale", "--hero_flops", "--gpus"}

@@ -50,6 +50,13 @@ def test_a_model_that_cannot_tell_choices_apart_scores_chance():
     assert score.accuracy == score.normalised_accuracy == score.chance == 0.375
 
 
+def test_any_of_an_items_right_choices_earns_it():
+    rows = choices([(6, 1), (4, 1), (5, 1)], [(6, 1), (4, 1), (5, 1)])
+    rows["right"][1] = True
+    score = task_score(rows, shots=0)
+    assert (score.accuracy, score.chance, score.items) == (0.5, 0.5, 2)
+
+
 def test_normalising_forgives_a_long_answer_and_the_unseen_items_are_scored_apart():
     rows = choices([(6, 12), (4, 4)], [(1, 4), (4, 4), (9, 4)], [(7, 4), (4, 4)], [(2, 4), (4, 4)])
     score = task_score(rows, shots=2, seen=np.array([False, True, False, False]))

@@ -158,6 +158,7 @@ def test_choices_and_cloze_match_a_direct_computation(tiny, direct, tmp_path):
     assert rows_of(result, "join")["nats"] == pytest.approx([direct.nats(joined)[-1]], rel=1e-5)
     assert rows_of(result, "either")["nats"] == pytest.approx([cost("a", "is"), cost("def", "is")], rel=1e-5)
     assert scores.macro is None
+    assert (choose.shape, choose.first_prompt) == ("hellaswag", items[0]["ctx"])
 
 
 @pytest.mark.slow

@@ -25,7 +25,9 @@ def scores(name, context, open_model=False):
     text = SetScore(**vars(mean), loss_with_ends=2.6, tokens=10, bytes=40, documents=2)
     shares = dict(accuracy=0.62, accuracy_se=0.05, normalised_accuracy=0.6, normalised_accuracy_se=0.05, chance=0.25)
     task = TaskScore(**shares, bits_per_byte=1, items=100, shots=5, truncated=7)
-    tasks = {name: dataclasses.replace(task, overlapping=9, unseen=task)}
+    tasks = {
+        name: dataclasses.replace(task, overlapping=9, unseen=task, shape=name, first_prompt=name, first_answer=name)
+    }
     return Scores(context=context, open_model=open_model, sets={name: text}, tasks=tasks, macro=mean, micro=mean)
 
 
@@ -100,6 +102,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text():
     assert page.tags.count("svg") == 5
     assert "script" not in page.tags and not page.attributes & {"src", "href", "xlink:href"}
     assert page.text.count(name) >= 8
+    assert f"The first prompt of {name}, whose shape is {name}, with" in page.text
     assert page.text.index("Before midtraining") < page.text.index("After midtraining")
     for shown in (
         "0.8750 ± 0.0125",

@@ -12,7 +12,7 @@ from typing import IO, Any
 import pyarrow.parquet as pq
 
 from marin.data.reading.streams import CHUNK_BYTES, as_text, line_start
-from marin.data.tasks.items import shape_of
+from marin.data.tasks.shapes import shape_of
 
 HEADER_SEARCH_LINES = 20
 _DELIMITERS = ",;\t|"

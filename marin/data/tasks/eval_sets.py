@@ -20,7 +20,10 @@ class EvalSet:
 
 
 def eval_set(folder: str, given: EvalSet | Source | Task | Input) -> EvalSet:
-    """`folder` names the steps that read files. An `Input` is one of `corpus.eval`, or the result of `read`."""
+    """Whatever `evaluate` takes as a set, in one form. The steps that read its files are named `folder`/...
+
+    An `Input` is one of `corpus.eval`, or the result of `read`.
+    """
     if isinstance(given, EvalSet):
         return given
     if isinstance(given, Task):

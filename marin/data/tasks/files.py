@@ -2,9 +2,10 @@
 
 import contextlib
 import csv
+import dataclasses
 import itertools
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -13,19 +14,38 @@ from upath import UPath
 from marin.data.reading.formats import READERS, BadRecord, Request
 from marin.data.reading.names import format_of, without_litter
 from marin.data.reading.streams import CHUNK_BYTES, as_text, open_bytes
-from marin.data.spec import AUTO, MEGABYTE, TASK_FORMATS
-from marin.data.tasks.items import SHAPES, BadItemError, Item, fields_of, shape_of
+from marin.data.spec import MEGABYTE, TASK_FORMATS
+from marin.data.tasks.fields import READINGS
+from marin.data.tasks.items import BadItemError, Item, Record
+from marin.data.tasks.shapes import (
+    AUTO,
+    SHAPES,
+    TEMPLATE,
+    WORKED,
+    Shape,
+    decide_shape,
+    shape_of,
+    unused_text,
+    worked_solution,
+)
+from marin.data.tasks.template import Template, TemplateReader
 from marin.errors import MarinError
 from marin.executor.store.sources import local_files
 
 MAX_ITEMS = 1_000_000
 MAX_RECORD_BYTES = 16 * MEGABYTE
 _RECORDS_TO_LOOK_AT = 20
+_MOST_WARNINGS = 3
 
 
-def items_in(files: list[UPath], shape: str, file_format: str | None) -> list[Item]:
-    """With `AUTO`, the first item decides the shape of all."""
+def items_in(
+    files: list[UPath], declared: str | Template, file_format: str | None, warn: Callable[[str], None]
+) -> tuple[str, list[Item]]:
+    """The name of the task's shape, and its items. With `AUTO`, the first record decides the shape of all."""
+    shape = None if declared == AUTO else _declared_shape(declared)
     items: list[Item] = []
+    unclear: dict[int, str] = {}  # the items whose answer could name either of two choices, and where they are
+    doubts: dict[str, str] = {}
     for file in without_litter(files):
         for place, record in _records(file, file_format):
             try:
@@ -33,20 +53,59 @@ def items_in(files: list[UPath], shape: str, file_format: str | None) -> list[It
                     raise BadItemError(record.problem.partition(" (the source's")[0])
                 if not isinstance(record, dict):
                     raise BadItemError('it is not an object such as {"question": ..., "choices": [...], "answer": 0}')
-                shape = _shape_of(record) if shape == AUTO else shape
-                items.append(SHAPES[shape](record))
-                if (len(items[0].choices) == 1) != (len(items[-1].choices) == 1):
+                shape = shape or decide_shape(record)
+                items.append(item := shape.read(record))
+                for fault, remedy in _doubts(record, item, shape):
+                    if declared == AUTO:
+                        raise BadItemError(f"{fault}. {remedy}")
+                    doubts.setdefault(fault, f"{file}, {place}: {fault}.")
+                if (len(items[0].choices) == 1) != (len(item.choices) == 1):
                     raise BadItemError("items with choices and items without are mixed. Make two tasks of them")
             except BadItemError as error:
                 raise MarinError(f"{file}, {place}: {error}.") from None
+            if len(set(item.readings.values())) > 1:
+                unclear[len(items) - 1] = f"{file}, {place}"
             if len(items) > MAX_ITEMS:
                 raise MarinError(f"{file}: a task has at most {MAX_ITEMS:,} items. Split it into several.")
-    if not items:
+    if shape is None or not items:
         raise MarinError(f"{files[0]}: the task is empty, with no item in it. Check its `url`.")
-    if len(items) > 1 and all(map(_names_an_unseen_choice, items)):
+    if len(items) > 1 and shape.name != TEMPLATE and all(map(_names_an_unseen_choice, items)):
         raise MarinError(
             f"{files[0]}: every answer is a letter, but no item has choices. List them in a field named `choices`."
         )
+    for doubt in itertools.islice(doubts.values(), _MOST_WARNINGS):
+        warn(doubt)
+    return shape.name, _with_answers(items, unclear)
+
+
+def _declared_shape(declared: str | Template) -> Shape:
+    # Whoever writes a template has chosen which fields to show.
+    return SHAPES[declared] if isinstance(declared, str) else Shape(TEMPLATE, TemplateReader(declared), dict.keys)
+
+
+def _doubts(record: Record, item: Item, shape: Shape) -> Iterator[tuple[str, str]]:
+    """Signs that the shape does not suit the record, each with its remedy. `auto` refuses, and a named shape warns."""
+    if shape.name == "cloze" and (name := worked_solution(record, item)):
+        remedy = "Take the final answer alone with a `template`, or set `task: cloze` for its bits per byte"
+        yield f"its {name!r} is {WORKED}", remedy
+    if shape.name != TEMPLATE and (unused := unused_text(record, shape)):
+        remedy = f"Show that text with a `template`, or leave it out on purpose with `task: {shape.name}`"
+        yield f"the model would not see its {', '.join(repr(name[:40]) for name in unused[:10])}", remedy
+
+
+def _with_answers(items: list[Item], unclear: dict[int, str]) -> list[Item]:
+    """Where "A" is both the first choice's letter and another's text, it means what all the task's answers can mean."""
+    common = set(READINGS).intersection(*(item.readings for item in items)) if unclear else set()
+    for number, item in enumerate(items):
+        meant = {index for way, index in item.readings.items() if way in common or number not in unclear}
+        if number in unclear and len(meant) != 1:
+            ways = " and ".join(f"the {way} of {item.choices[index][:40]!r}" for way, index in item.readings.items())
+            raise MarinError(
+                f"{unclear[number]}: its answer is both {ways}, and the other items do not settle which is meant. "
+                f"Say so in a `template`, with `answer_is: {' or '.join(item.readings)}`."
+            )
+        if meant:
+            items[number] = dataclasses.replace(item, answer=meant.pop(), readings={})
     return items
 
 
@@ -70,20 +129,11 @@ def holds_task(url: str, file_format: str | None) -> bool:
 
 
 def _is_table_of_questions(file: UPath) -> bool:
-    """As MMLU was first published: no header, and in each row a question, four choices and a letter."""
+    """Whether it is like MMLU's original tables: no header, and rows of a question, four choices and a letter."""
     with open_bytes(file, str(file)) as stream, contextlib.suppress(csv.Error):
         row = next(csv.reader(as_text(stream, "", CHUNK_BYTES)), [])
         return len(row) == 6 and row[-1] in ("A", "B", "C", "D") and "text" not in row
     return False
-
-
-def _shape_of(record: dict[str, Any]) -> str:
-    if shape := shape_of(record):
-        return shape
-    raise BadItemError(
-        f"its fields ({fields_of(record)}) are not those of a known task. Rename them, as to `question`, `choices` "
-        "and `answer`, or to `context` and `target`. To predict the last word of each `text`, set `task: lambada`"
-    )
 
 
 def _records(file: UPath, file_format: str | None) -> Generator[tuple[str, Any]]:

@@ -1,34 +1,49 @@
 """The steps that store a task's items, and that word them as prompts with solved examples before them."""
 
+import dataclasses
 import json
-import random
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import Any
 
-from marin import Context, ExecutorStep, Input, source
+from marin import Context, ExecutorStep, Input, added, source
+from marin.basics.formatting import printable
 from marin.basics.stored import FORMAT, read_stored, write_stored
 from marin.data.reading.names import reads_by_name
 from marin.data.spec import Task
 from marin.data.stored.shards import STATS, write_stats
+from marin.data.tasks.examples import Examples
 from marin.data.tasks.items import LETTERS, Item
+from marin.data.tasks.shapes import AUTO, HARNESS, SHAPES
+from marin.data.tasks.template import Template
 from marin.errors import MarinError
+from marin.executor.planning.corrections import corrected
 
 _ITEMS, _PROMPTS = "items.jsonl", "prompts.jsonl"
+# These are stored only where they are set, so a task that does not use them has the same files in every release.
+_OPTIONAL = ("passage", "heading", "lettered", "also_right", "characters")
+SHOWN_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Choice i is scored as `continuations[i]` after `shared + openings[i]`. A cloze item has one."""
+    """Choice i is scored as `continuations[i]` after `shared + openings[i]`. A cloze item has one choice."""
 
     shared: str
     openings: list[str]
     continuations: list[str]
     answer: int
+    also_right: list[int] = dataclasses.field(default_factory=list)
+    characters: list[int] | None = None  # each choice's length, where the harness counts a space at its start
+
+    def length(self, choice: int) -> int:
+        """What a choice's log-likelihood is divided by, for the normalised accuracy."""
+        return max(1, self.characters[choice] if self.characters else len(self.continuations[choice].lstrip()))
 
     @property
-    def solved(self) -> str:
-        return self.shared + self.openings[self.answer] + self.continuations[self.answer]
+    def shown(self) -> tuple[str, str]:
+        """For people to check: what comes before the right answer, without the middle if it is long, and the answer."""
+        return _shortened(self.shared + self.openings[self.answer]), _shortened(self.continuations[self.answer])
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,7 @@ class ReadTaskConfig:
     files: Input
     shape: str
     format: str | None
+    template: Template | None = added(None)
 
 
 @dataclass(frozen=True)
@@ -48,34 +64,48 @@ class PromptsConfig:
 
 
 @reads_by_name
+@corrected(
+    "declared-tasks",
+    "a task's blanks, answers, passages and spaces were guessed",
+    affects=lambda stored: stored.config.shape in (AUTO, "cloze", "mmlu", "hellaswag"),
+)
 def store_items(config: ReadTaskConfig, ctx: Context) -> None:
     """Each solved item is stored as a document too, which is what curation and the search for overlap take."""
     from marin.data.stored.documents import write_documents
     from marin.data.tasks.files import items_in
 
-    items = items_in(config.files.files, config.shape, config.format)
+    shape, items = items_in(config.files.files, config.template or config.shape, config.format, ctx.warn)
     with (ctx.output / _ITEMS).open("wb") as file:
-        file.writelines(json.dumps(asdict(item)).encode() + b"\n" for item in items)
+        file.writelines(map(_line, items))
     documents = ((item.solved.encode(), float("nan")) for item in items)
-    write_stats(ctx.output, write_documents(ctx.output, documents), format=FORMAT)
+    write_stats(ctx.output, write_documents(ctx.output, documents), format=FORMAT, shape=shape)
+    _log(shape, _worded(items[0], shape, letters=False, before=items[0].heading), "item")
 
 
 def read_items(result: Input) -> list[Item]:
     read_stored(result.path / STATS)  # refuses a newer format
     with (result.path / _ITEMS).open("rb") as file:
-        return [Item(**{**row, "choices": tuple(row["choices"])}) for row in map(json.loads, file)]
+        rows = map(json.loads, file)
+        return [Item(**{key: tuple(x) if isinstance(x, list) else x for key, x in row.items()}) for row in rows]
 
 
 def write_prompts(config: PromptsConfig, ctx: Context) -> None:
-    items = read_items(config.items)
+    items, shape = read_items(config.items), read_shape(config.items)
     if config.letters and any(len(item.choices) == 1 or item.ending for item in items):
         raise MarinError(f"{config.items.label} is a cloze task, with no choices to give letters to. Remove `letters`.")
-    examples = _Examples(read_items(config.examples) if config.examples else items, config)
+    if config.examples and (other := read_shape(config.examples)) and shape not in (None, other):
+        ctx.warn(f"The items have the shape {shape}, and their examples {other}. Name one shape as `task`.")
+    pool = read_items(config.examples) if config.examples else items
+    draw = SHAPES[shape].draw if shape in SHAPES else "own"
+    examples = Examples(pool, draw, config.shots, config.seed, (config.examples or config.items).label)
     with (ctx.output / _PROMPTS).open("wb") as file:
         for item in items:
-            before = "".join(_worded(example, config.letters).solved + "\n\n" for example in examples.before(item))
-            file.write(json.dumps(asdict(_worded(item, config.letters, before))).encode() + b"\n")
-    write_stored(ctx.output / STATS, {"items": len(items), "shots": config.shots})
+            before = "".join(_as_example(example, shape, config.letters) for example in examples.before(item))
+            prompt = _worded(item, shape, config.letters, item.heading + before)
+            file.write(_line(prompt))
+            if item is items[0]:
+                _log(shape, prompt, "prompt")
+    write_stored(ctx.output / STATS, {"items": len(items), "shots": config.shots, "shape": shape})
 
 
 def read_prompts(result: Input) -> Iterator[Prompt]:
@@ -83,55 +113,60 @@ def read_prompts(result: Input) -> Iterator[Prompt]:
         yield from (Prompt(**json.loads(line)) for line in file)
 
 
-def _worded(item: Item, letters: bool, before: str = "") -> Prompt:
-    count = len(item.choices)
-    if letters:
-        continuations = [f" {letter}" for letter in LETTERS[:count]]
-        return Prompt(f"{before}{item.text}{item.menu}\nAnswer:", [""] * count, continuations, item.answer)
-    shared, choices = before + item.lead + item.text + item.cue, [item.gap + choice for choice in item.choices]
+def read_shape(result: Input) -> str | None:
+    """The shape that a task's items or prompts were read in. The first release did not record it."""
+    return read_stored(result.path / STATS).get("shape")
+
+
+def _worded(item: Item, shape: str | None, letters: bool, before: str = "") -> Prompt:
+    count, also_right = len(item.choices), list(item.also_right)
+    asked = f"{item.asked}{item.menu}\nAnswer:" if letters else item.lead + item.text + item.cue
+    choices = (
+        [f" {letter}" for letter in LETTERS[:count]]
+        if letters or item.lettered
+        else [item.gap + choice for choice in item.choices]
+    )
     if item.ending:
-        return Prompt(shared, choices, [item.ending] * count, item.answer)
-    return Prompt(shared, [""] * count, choices, item.answer)
+        return Prompt(before + asked, choices, [item.ending] * count, item.answer)
+    has_own_spaces = (shape or "").startswith(HARNESS) and any(choice[1:2].isspace() for choice in choices)
+    characters = [len(choice) - 1 for choice in choices] if has_own_spaces else None
+    return Prompt(before + asked, [""] * count, choices, item.answer, also_right, characters)
 
 
-class _Examples:
-    """An item's draw depends on the seed, its own text and the set of examples, but on no order of the files."""
-
-    def __init__(self, pool: list[Item], config: PromptsConfig) -> None:
-        self._config = config
-        # One for each wording, so that a copy of an item cannot give its answer away.
-        distinct = {_wording(item): item for item in sorted(pool, key=repr)} if config.shots else {}
-        self._all = list(distinct.values())
-        self._by_subject: dict[str, list[Item]] = defaultdict(list)
-        for item in self._all:
-            self._by_subject[item.subject].append(item)
-
-    def before(self, item: Item) -> list[Item]:
-        """Of the item's own subject, if there are enough."""
-        shots, wording = self._config.shots, _wording(item)
-        for pool in (self._by_subject[item.subject], self._all):
-            drawn = random.Random(f"{self._config.seed} {wording}").sample(pool, min(shots + 1, len(pool)))
-            others = [example for example in drawn if _wording(example) != wording][:shots]
-            if len(others) == shots:
-                return others
-        raise MarinError(
-            f"`shots` is {shots}, but {(self._config.examples or self._config.items).label} has only {len(others)} "
-            "other items to show before one. Lower it, or name a larger file as `examples`."
-        )
+def _as_example(item: Item, shape: str | None, letters: bool) -> str:
+    prompt = _worded(item, shape, letters)
+    # The harness puts a space before every example's answer, and LAMBADA's answers start with one already.
+    gap = " " if (shape or "").startswith(f"{HARNESS}lambada") else ""
+    return f"{prompt.shared}{prompt.openings[item.answer]}{gap}{prompt.continuations[item.answer]}\n\n"
 
 
-def _wording(item: Item) -> str:
-    return " ".join(f"{item.text} {item.ending}".casefold().split())
+def _line(value: Item | Prompt) -> bytes:
+    row: dict[str, Any] = {
+        key: x for key, x in vars(value).items() if key != "readings" and (x or key not in _OPTIONAL)
+    }
+    return json.dumps(row).encode() + b"\n"
+
+
+def _shortened(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _log(shape: str | None, prompt: Prompt, what: str) -> None:
+    asked, answer = prompt.shown
+    print(f"The task's shape is {shape or 'not recorded'}. Its first {what}:\n{printable(asked)}")
+    print(f"The right answer: {answer!r}")
 
 
 def read_task(name: str, task: Task, url: str | None = None) -> ExecutorStep:
     """A step that stores the items of `task`, or those at `url`, which have its shape."""
-    config = ReadTaskConfig(source(url or task.url, pin=task.pin), task.shape, task.format)
+    template = Template.of(task.template) if task.template else None
+    config = ReadTaskConfig(source(url or task.url, pin=task.pin), task.shape, task.format, template)
     return ExecutorStep(name, store_items, config, version="1")
 
 
 def prompts(folder: str, task: Task, items: Input) -> ExecutorStep:
-    """It needs no model, so a fault in the task shows long before there is one to score."""
+    """A step that words `items` as prompts. It needs no model, so a fault shows long before there is one to score."""
     examples = read_task(f"{folder}/examples", task, task.examples).output if task.examples else None
     config = PromptsConfig(items, examples, task.shots, task.letters, task.seed)
     return ExecutorStep(f"{folder}/prompts", write_prompts, config, version="1")

@@ -256,6 +256,12 @@ def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) ->
     ]
     if tasks:
         yield _table(("Task", "Accuracy", "Normalised", "Chance", "Shots", "Items"), tasks)
+    for name, each in scores.tasks.items():
+        if each.first_prompt is not None:
+            shape = f", whose shape is {each.shape}" if each.shape else ""
+            yield _text(f"The first prompt of {name}{shape}, to be continued with {each.first_answer!r}:")
+            # Indented text is a block of code that nothing inside it can end.
+            yield "\n".join(f"    {printable(line)}" for line in each.first_prompt.splitlines())
     if cut := [
         f"{each.truncated:,} of {each.items:,} in {name}" for name, each in scores.tasks.items() if each.truncated
     ]:

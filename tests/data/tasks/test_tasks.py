@@ -111,11 +111,13 @@ def test_a_task_reads_the_same_however_it_was_saved(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({**BEES, "answer": 3}, "its 'answer' is 3, and must be an index from 0 to 2, a letter from A to C"),
+        (
+            {**BEES, "answer": 3},
+            "its 'answer' is 3, and must be an index from 0 to 2, a letter from A to C or the text",
+        ),
         ({**BEES, "answer": -1}, "its 'answer' is -1"),
         ({**BEES, "answer": True}, "it has True where text or a number belongs"),
         ({**BEES, "answer": ""}, "its 'answer' is empty. Published test splits hide their answers"),
-        ({**BEES, "choices": ["1", "2"], "answer": "1"}, "its 'answer' '1' is both an index and another choice's text"),
         ({**BEES, "choices": ["honey"]}, "its 'choices' are .* and must be a list of 2 to 26"),
         ({**BEES, "choices": ["honey", " "]}, r"its 'choices\[1\]' is '', and must be some text"),
         ({**BEES, "article": "Bees make honey."}, "the model would not see its 'article'"),
@@ -135,9 +137,9 @@ def test_a_bad_item_is_named_by_file_and_line(tmp_path, record, message):
     ("records", "settings", "message"),
     [
         ([], {}, "the task is empty"),
-        ([{"question": "Why?", "sol1": "x", "sol2": "y", "answer": "B"}] * 2, {}, "every answer is a letter"),
+        ([{"question": "Why?", "answer": "B"}] * 2, {}, "every answer is a letter"),
         ([{"context": "Bees.", "question": "Who?", "answer": "bees"}], {"shape": "cloze"}, "would not see both"),
-        ([{"text": "Bees make honey"}], {}, "line 1: .* not those of a known task.*`task: lambada`"),
+        ([{"text": "Bees make honey."}], {}, "line 1: .* not those of a known task.*`task: lambada`"),
         (questions(3), {"shots": 3}, "`shots` is 3, but .* has only 2 other items"),
         ([{"context": "Bees make", "target": "honey"}], {"letters": True}, "Remove `letters`"),
     ],

@@ -132,11 +132,13 @@ def test_the_card_carries_the_caveats_of_its_scores():
     choices = np.array([(n // 2, n % 3, 1, 1, n % 2 == 0, False, n < 2) for n in range(4)], CHOICE)
     seen = np.array([True, False])
     sets = {"news": dataclasses.replace(set_score(documents, seen), lossy=True)}
-    tasks = {"quiz": task_score(choices, 5, seen)}
+    asked = {"shape": "harness:piqa", "first_prompt": "```\r<b>Why?\nAnswer:", "first_answer": " so"}
+    tasks = {"quiz": dataclasses.replace(task_score(choices, 5, seen), **asked)}
     scores = Scores(context=8, open_model=False, sets=sets, tasks=tasks, macro=None, micro=None)
     text = "\n".join(score_blocks(scores, "float32", from_open_model=True))
     assert "| news, without the overlap | 5.0000 |" in text
     assert "| quiz, without the overlap | 0.0% |" in text
+    assert "piqa, to be continued with ' so':\n    ```\n    <b>Why?\n    Answer:" in text.replace("\\", "")
     for caveat in ("loses some of the text of news", "1 of 2 in quiz", "may have been trained on any"):
         assert caveat in text
 

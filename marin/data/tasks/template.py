@@ -1,0 +1,146 @@
+"""A task that is worded by its user, in Jinja, as a task of lm-evaluation-harness is."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from marin.data.tasks.fields import READINGS, answer_of, choices_of, encodable, fields_of, readings_of, shown, spelt
+from marin.data.tasks.items import BadItemError, Item, Record
+from marin.errors import MarinError
+
+_SHORTEST_QUESTION = 12  # bytes. A shorter value in a prompt is taken for a letter or a label
+
+
+@dataclass(frozen=True)
+class Template:
+    """How to ask a set that has no named shape. Each field of a record is a variable, and `record` is all of them.
+
+    `prompt` is a Jinja template. `answer` is an expression, such as `label` or `label | int - 1`. `choices` is an
+    expression that gives a list, or a list of templates. Without choices, the answer is the text to predict.
+    """
+
+    prompt: str
+    _: KW_ONLY
+    answer: str
+    choices: str | Sequence[str] | None = None
+    answer_is: str | None = None  # index, letter or text. Left out, the task's answers must show which
+    gap: str | None = None  # between the prompt and an answer. Left out, a space in the scripts that have one
+
+    def __post_init__(self) -> None:
+        listed = self.choices if isinstance(self.choices, list | tuple) else [self.choices or ""]
+        if not all(isinstance(text, str) for text in (self.prompt, self.answer, self.gap or "", *listed)):
+            raise MarinError("a template's settings are text, and `choices` may be a list. Put each in quotes.")
+        if self.answer_is not in (None, *READINGS):
+            raise MarinError(f"`answer_is` is {self.answer_is!r}, and must be one of: {', '.join(READINGS)}.")
+        if self.answer_is and not self.choices:
+            raise MarinError(
+                "`answer_is` says how an answer names a choice. Give the template `choices`, or remove it."
+            )
+        if listed is self.choices:
+            object.__setattr__(self, "choices", tuple(listed))
+        TemplateReader(self)  # refuses bad Jinja before anything runs
+
+    @classmethod
+    def of(cls, given: Any) -> "Template":
+        """From the settings that a data file has."""
+        if isinstance(given, cls):
+            return given
+        known = [field.name for field in dataclasses.fields(cls)]
+        if not isinstance(given, Mapping) or given.get("prompt") is None or given.get("answer") is None:
+            raise MarinError('a `template` needs a `prompt` and an `answer`, as in {prompt: "{{ q }}", answer: a}.')
+        if unknown := [name for name in given if name not in known]:
+            raise MarinError(f"the `template` has the unknown setting {unknown[0]!r}. It takes: {', '.join(known)}.")
+        return cls(**given)
+
+
+class TemplateReader:
+    """Makes an item of each record that it is called with."""
+
+    def __init__(self, template: Template) -> None:
+        from jinja2 import StrictUndefined, meta
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        self._template = template
+        self._inserted: list[str] = []
+        self._jinja = ImmutableSandboxedEnvironment(
+            undefined=StrictUndefined, keep_trailing_newline=True, finalize=self._insert
+        )
+        self._prompt = self._compile("prompt", template.prompt)
+        if not meta.find_undeclared_variables(self._jinja.parse(template.prompt)):
+            raise MarinError("the template's `prompt` shows no field. Write one in double braces, as {{ question }}.")
+        self._answer = self._compile("answer", template.answer, is_expression=True)
+        self._choices: Callable[[Record], Any] | None = None
+        if isinstance(template.choices, str):
+            self._choices = self._compile("choices", template.choices, is_expression=True)
+        elif template.choices:
+            each = [self._compile("choices", choice) for choice in template.choices]
+            self._choices = lambda record: [choice(record) for choice in each]
+
+    def __call__(self, record: Record) -> Item:
+        from marin.data.tasks.joining import gap_between
+
+        self._inserted = []
+        whole, inserted = encodable(self._prompt(record)), list(map(encodable, self._inserted))
+        if not (prompt := whole.rstrip()):
+            raise BadItemError("its prompt is empty")
+        answer = {self._template.answer: self._answer(record)}
+        if self._choices:
+            given = self._choices(record)
+            choices = choices_of(given, "choices")
+            allowed = [self._template.answer_is] if self._template.answer_is else READINGS
+            readings = readings_of(answer, self._template.answer, given, allowed)
+        elif target := encodable(spelt(answer_of(answer, self._template.answer))):
+            choices, readings = (target,), {}
+        else:
+            raise BadItemError("its answer is blank")
+        gap = self._template.gap
+        if gap is None:
+            gap = "" if prompt != whole else gap_between(prompt, choices)
+
+        # Curation looks for the item's own words, so tell the question and its passage from the wording around them.
+        own = [text for text in map(str.strip, inserted) if text and text in prompt and text not in choices]
+        question = next((text for text in reversed(own) if len(text.encode()) >= _SHORTEST_QUESTION), prompt)
+        lead, _, cue = prompt.rpartition(question)
+        passage = "\n".join(text for text in own if text in lead and len(text.encode()) >= _SHORTEST_QUESTION)
+        gap = whole[len(prompt) :] + gap
+        return Item(question, choices, lead=lead, cue=cue, gap=gap, passage=passage, readings=readings)
+
+    def _insert(self, value: Any) -> str:
+        """Jinja would show a null as "None", and a list as Python writes it."""
+        if value is None or isinstance(value, list | dict) or callable(value):
+            str(value)  # an undefined name counts as callable, and raises its own error here
+            remedy = "`or ''`" if value is None else "`| join(' ')` or the name of a part"
+            raise BadItemError(f"the template would show {shown(value)}. Put {remedy} after that field")
+        self._inserted.append(str(value))
+        return self._inserted[-1]
+
+    def _compile(self, setting: str, source: str, *, is_expression: bool = False) -> Callable[[Record], Any]:
+        from jinja2 import TemplateError, Undefined
+
+        if is_expression and source.strip().startswith("{{"):
+            source = source.strip().removeprefix("{{").removesuffix("}}")
+        try:
+            run = (
+                self._jinja.compile_expression(source, False)
+                if is_expression
+                else self._jinja.from_string(source).render
+            )
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            raise MarinError(f"the template's `{setting}` is not valid Jinja: {str(error).rstrip('.')}.") from None
+
+        def evaluate(record: Record) -> Any:
+            try:
+                value = run({"record": record, **record})
+                for each in value if isinstance(value, list) else [value]:
+                    if isinstance(each, Undefined):
+                        str(each)  # raises, with the missing name
+                return value
+            except BadItemError:
+                raise
+            except Exception as error:  # the user's expression can raise anything
+                raise BadItemError(
+                    f"the template's `{setting}` fails on it ({error}). Its fields are: {fields_of(record)}"
+                ) from None
+
+        return evaluate
