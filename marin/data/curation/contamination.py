@@ -1,13 +1,16 @@
 """Recognising evaluation text: by a document's hash, by its word 13-grams, or by a whole phrase of a task's item."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from upath import UPath
 
+from marin.data.curation.hash_sets import BloomFilter, GrowingSet, among
 from marin.data.curation.phrases import candidate_phrases, item_phrases, openings_in
 from marin.data.curation.words import Words, split_words
 from marin.data.stored.arrays import read_array, write_array
@@ -17,8 +20,9 @@ from marin.data.tasks.items import Item
 NGRAM_WORDS = 13
 RUN_WORDS = 30  # so long a quotation counts wherever it stands, even within a much longer paragraph
 LARGEST_OVERLAP = 0.1  # of a document's 13-grams. A copy with a tenth of its words replaced still has a quarter
-_FILTER_BITS = 24
 _PHRASES = "phrases.npy"
+_LARGE_NGRAMS = 10_000_000
+_IDLE_SECONDS = 60  # after which a worker lets go of a large index
 
 
 @dataclass(frozen=True)
@@ -30,24 +34,21 @@ class EvalIndex:
     phrases: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @classmethod
-    def of(cls, batches: Iterable[Batch]) -> "EvalIndex":
-        return cls.union(cls(batch.hashes, split_words(batch.texts).ngrams(NGRAM_WORDS)[0]) for batch in batches)
-
-    @classmethod
-    def of_items(cls, items: Sequence[Item]) -> "EvalIndex":
+    def of(cls, batches: Iterable[Batch], items: Iterable[Item] = ()) -> "EvalIndex":
         none = np.empty(0, np.uint64)
-        some = (item_phrases(batch) for batch in itertools.batched(items, 4096))
-        return cls.union(cls(none, none, np.concatenate([found.hashes, found.openings])) for found in some)
+        documents = (cls(batch.hashes, split_words(batch.texts).ngrams(NGRAM_WORDS)[0]) for batch in batches)
+        found = (item_phrases(some) for some in itertools.batched(items, 4096))
+        phrases = (cls(none, none, np.concatenate([some.hashes, some.openings])) for some in found)
+        return cls.union(itertools.chain(documents, phrases))
 
     @classmethod
     def union(cls, indexes: Iterable["EvalIndex"]) -> "EvalIndex":
-        """They need not be sorted. A few are merged at a time, so that repeats do not pile up in memory."""
-        hashes = ngrams = phrases = np.empty(0, np.uint64)
-        for some in itertools.batched(indexes, 16):
-            hashes = _distinct(np.concatenate([hashes, *(index.hashes for index in some)]))
-            ngrams = _distinct(np.concatenate([ngrams, *(index.ngrams for index in some)]))
-            phrases = _distinct(np.concatenate([phrases, *(index.phrases for index in some)]))
-        return cls(hashes, ngrams, phrases)
+        """All that is in any of these, whose arrays need not be sorted."""
+        sets = GrowingSet(), GrowingSet(), GrowingSet()
+        for index in indexes:
+            for each, values in zip(sets, (index.hashes, index.ngrams, index.phrases), strict=True):
+                each.add(values)
+        return cls(*(each.sorted() for each in sets))
 
     @classmethod
     def read(cls, folder: UPath) -> "EvalIndex":
@@ -62,7 +63,7 @@ class EvalIndex:
 
     def holds(self, batch: Batch) -> np.ndarray:
         """Which documents are evaluation documents."""
-        return _among(batch.hashes, self.hashes)
+        return among(batch.hashes, self.hashes)
 
     def contaminates(self, batch: Batch) -> np.ndarray:
         """Which documents have a paragraph with half its 13-grams in the index, a long run of them, or a phrase."""
@@ -100,7 +101,7 @@ class EvalIndex:
     def quotes(self, items: Sequence[Item]) -> np.ndarray:
         """Which items have a phrase in the index."""
         phrases = item_phrases(items)
-        return np.bincount(phrases.items[_among(phrases.hashes, self.phrases)], minlength=len(items)) > 0
+        return np.bincount(phrases.items[among(phrases.hashes, self.phrases)], minlength=len(items)) > 0
 
     def shares(self, batch: Batch) -> np.ndarray:
         """The share of each document's 13-grams that are in the index."""
@@ -124,24 +125,37 @@ class EvalIndex:
         return hashes[found], documents[found]
 
     def _where(self, values: np.ndarray, known: np.ndarray) -> np.ndarray:
-        possible = np.flatnonzero(self._filter[values >> np.uint64(64 - _FILTER_BITS)])
-        return possible[_among(values[possible], known)]
+        possible = self._filter.possible(values)
+        return possible[among(values[possible], known)]
 
     @functools.cached_property
-    def _filter(self) -> np.ndarray:
-        """Which leading bits occur at all. It spares most n-grams a binary search."""
-        present = np.zeros(1 << _FILTER_BITS, bool)
-        present[np.concatenate([self.ngrams, self.phrases]) >> np.uint64(64 - _FILTER_BITS)] = True
-        return present
+    def _filter(self) -> BloomFilter:
+        return BloomFilter(self.ngrams, self.phrases)
 
 
-def _distinct(values: np.ndarray) -> np.ndarray:
-    values.sort()  # several times faster than np.unique's hash table
-    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+_shared: dict[str, EvalIndex] = {}
+_release: list[threading.Timer] = []
 
 
-def _among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    return np.searchsorted(known, values, "right") > np.searchsorted(known, values, "left")
+@contextlib.contextmanager
+def shared_index(folder: UPath | None) -> Iterator[EvalIndex]:
+    """The index in a committed folder, which a worker reads once and keeps for its next tasks.
+
+    Every shard is searched for the held-out text of all sources, and at the real size that index is ten times a shard.
+    """
+    while _release:
+        _release.pop().cancel()
+    index = _shared.get(str(folder))
+    if index is None:
+        _shared.clear()
+        index = _shared[str(folder)] = EvalIndex.read(folder) if folder else EvalIndex.of([])
+    try:
+        yield index
+    finally:
+        if len(index.ngrams) > _LARGE_NGRAMS:
+            _release.append(timer := threading.Timer(_IDLE_SECONDS, _shared.clear))
+            timer.daemon = True
+            timer.start()
 
 
 def _paragraphs(words: Words) -> np.ndarray:

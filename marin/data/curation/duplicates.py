@@ -1,16 +1,24 @@
-"""The step that finds exact and near duplicates across sources."""
+"""The step that finds exact and near duplicates across sources.
+
+It signs every document, regroups the signatures by key, and matches each range of keys. A document that repeats an
+earlier one is a loser. The losers are then regrouped by shard, for the `screen` steps to read.
+"""
 
 import bisect
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, Input
 from marin.data.curation.spans import ROW_BITS, TABLE, Span, TableFile
 from marin.data.spec import require_range
-from marin.data.stored.shards import list_shards, map_shards, read_json, write_json
+from marin.data.stored.shards import Json, Shard, list_shards, map_shards, read_json, write_json
 
+MOST_SIGNING_TASKS = 16_384  # beyond that, each signs several shards
+MOST_LOSER_FILES = 16  # that screening opens for one shard
 _INDEX = "duplicates.json"
-_SCRATCH = "keys"
+_FINISHED = "finished"
 
 
 @dataclass(frozen=True)
@@ -37,55 +45,96 @@ class Numbering:
         return self.sources[bisect.bisect_right(self.first_shards, shard) - 1]
 
 
-@dataclass(frozen=True)
 class Duplicates:
-    numbering: Numbering
-    keys: list[TableFile]
-    losers: list[Span]
+    """The result of a `find_duplicates` step."""
+
+    def __init__(self, result: Input) -> None:
+        self._index, self._folders = read_json(result.path / _INDEX), result.parts
+        self.numbering = Numbering(self._index["sources"], self._index["first_shards"])
+
+    def signatures(self) -> list[TableFile]:
+        return [self._file(part, rows, name) for part, name, rows in self._index["keys"]]
 
     def losers_of(self, shard: int) -> Span:
-        first, last = shard << ROW_BITS, ((shard + 1) << ROW_BITS) - 1
-        start, end = (bisect.bisect_right(self.losers, key, key=lambda span: span.first) for key in (first, last))
-        return Span(first, last, [file for span in self.losers[start - 1 : end] for file in span.files])
+        first, last, spans = shard << ROW_BITS, ((shard + 1) << ROW_BITS) - 1, self._index["losers"]
+        start, end = (bisect.bisect_right(spans, key, key=lambda span: span[0]) for key in (first, last))
+        return Span(first, last, [self._file(*file) for _, _, files in spans[start - 1 : end] for file in files])
 
-
-def read_duplicates(result: Input) -> Duplicates:
-    index, parts = read_json(result.path / _INDEX), dict(result.parts)
-    keys = [TableFile(parts[part] / name, rows, part) for part, name, rows in index["keys"]]
-    losers = [
-        Span(first, last, [TableFile(parts[part] / TABLE, rows, part) for part, rows in files])
-        for first, last, files in index["losers"]
-    ]
-    return Duplicates(Numbering(index["sources"], index["first_shards"]), keys, losers)
+    def _file(self, part: str, rows: int, name: str = TABLE) -> TableFile:
+        return TableFile(self._folders[part] / name, rows, part)
 
 
 def match_documents(config: DuplicatesConfig, ctx: Context) -> None:
-    from marin.data.curation.minhash import KEY_COLUMNS, LOSER_COLUMNS, match_span, sign_shard
-    from marin.data.curation.shuffle import regroup, table_files
+    index = read_json(ctx.parts[_FINISHED] / _INDEX) if _FINISHED in ctx.parts else _search(config, ctx)
+    write_json(ctx.output / _INDEX, index)
 
-    earlier = read_duplicates(config.earlier) if config.earlier else Duplicates(Numbering([], [0]), [], [])
-    first_shards, shards = list(earlier.numbering.first_shards), []
+    needed = {file[0] for _, _, files in index["losers"] for file in files} | {file[0] for file in index["keys"]}
+    if scratch := [part for part in ctx.parts if part not in needed]:
+        # An attempt that is killed while it deletes the scratch must not need that again. The newest part outlives
+        # the attempt even when it is pruned, so this one tells the next attempt that only the deleting is left.
+        if _FINISHED not in scratch:
+            with ctx.part(_FINISHED) as folder:
+                write_json(folder / _INDEX, index)
+            scratch.append(_FINISHED)
+        for part in scratch:
+            ctx.prune(part)
+
+
+def _search(config: DuplicatesConfig, ctx: Context) -> Json:
+    from marin.data.curation.minhash import LOSER_COLUMNS
+    from marin.data.curation.shuffle import regroup
+
+    earlier = Duplicates(config.earlier) if config.earlier else None
+    numbering = earlier.numbering if earlier else Numbering([], [0])
+    first_shards, shards = list(numbering.first_shards), []
     for name in config.order:
         shards += list_shards(config.sources[name])
-        first_shards.append(earlier.numbering.first_shards[-1] + len(shards))
+        first_shards.append(numbering.first_shards[-1] + len(shards))
 
-    signed = map_shards(ctx, sign_shard, list(enumerate(shards, earlier.numbering.first_shards[-1])), "sign")
-    parts = ctx.parts
-    keys = [TableFile(parts[part] / name, rows, part) for part, summary in signed for name, rows in summary["files"]]
-    spans = regroup(ctx, Span(0, 2**64 - 1, earlier.keys + keys), KEY_COLUMNS, _SCRATCH)
+    signatures = _sign(ctx, list(enumerate(shards, numbering.first_shards[-1])))
+    found = _match(ctx, [*(earlier.signatures() if earlier else ()), *signatures], config.threshold)
+    losers = regroup(ctx, Span(0, (first_shards[-1] << ROW_BITS) - 1, found), LOSER_COLUMNS, "losers", MOST_LOSER_FILES)
 
-    tasks = [(Span(first, last, span.files), config.threshold) for span in spans for first, last in span.cut(span.rows)]
-    found = table_files(ctx, list(map_shards(ctx, match_span, tasks, "match")))
-    losers = regroup(ctx, Span(0, (first_shards[-1] << ROW_BITS) - 1, found), LOSER_COLUMNS, "losers")
-    index = {
-        "sources": [*earlier.numbering.sources, *config.order],
+    def entry(file: TableFile) -> tuple:
+        return (file.part, file.rows) if file.path.name == TABLE else (file.part, file.rows, file.path.name)
+
+    return {
+        "sources": [*numbering.sources, *config.order],
         "first_shards": first_shards,
-        "keys": [(file.part, file.path.name, file.rows) for file in keys],
-        "losers": [(span.first, span.last, [(file.part, file.rows) for file in span.files]) for span in losers],
+        "keys": [(file.part, file.path.name, file.rows) for file in signatures],
+        "losers": [(span.first, span.last, [*map(entry, span.files)]) for span in losers],
     }
-    write_json(ctx.output / _INDEX, index)
-    for part in [name for name in ctx.parts if name.startswith(_SCRATCH)]:
-        ctx.prune(part)
+
+
+def _sign(ctx: Context, shards: list[tuple[int, Shard]]) -> list[TableFile]:
+    from marin.data.curation.minhash import sign_shards
+
+    # The first release had a part for each shard however many there were, and a run that it began keeps those.
+    each = 1 if any(part.startswith("sign-") for part in ctx.parts) else math.ceil(len(shards) / MOST_SIGNING_TASKS)
+    tasks = list(itertools.batched(shards, max(each, 1)))
+    signed = map_shards(ctx, sign_shards, tasks, f"sign{each}" if each > 1 else "sign")
+    folders = ctx.parts
+    return [TableFile(folders[part] / name, rows, part) for part, summary in signed for name, rows in summary["files"]]
+
+
+def _match(ctx: Context, signatures: list[TableFile], threshold: float) -> list[TableFile]:
+    from marin.data.curation import shuffle
+    from marin.data.curation.minhash import KEY_COLUMNS, match_span
+
+    whole = Span(0, 2**64 - 1, signatures)
+    rows_each = min(shuffle.loads_of(signatures) * shuffle.FILE_ROWS, max(whole.rows, 1))
+    spans = shuffle.regroup(ctx, whole, KEY_COLUMNS, "keys", shuffle.FAN_IN) if whole.rows > rows_each else [whole]
+    # The first release gave no task over `FILE_ROWS`. Its parts hold other ranges then, and must not pass for these.
+    wide = rows_each > shuffle.FILE_ROWS
+    tasks = [
+        (Span(first, last, span.files), threshold, wide)
+        for span in spans
+        for first, last in shuffle.cut(span, math.ceil(span.rows / rows_each))
+    ]
+    memory = shuffle.memory_for(rows_each, KEY_COLUMNS)
+    matched = map_shards(ctx, match_span, tasks, "match.wide" if wide else "match", memory=memory)
+    folders = ctx.parts
+    return [TableFile(folders[part] / TABLE, found["rows"], part, found.get("sample", ())) for part, found in matched]
 
 
 def find_duplicates(name: str, sources: Mapping[str, Input], *, earlier: Input | None = None) -> ExecutorStep:

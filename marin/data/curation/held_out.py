@@ -44,24 +44,11 @@ class IndexConfig:
 
 
 def choose_held_out(config: HoldOutConfig, ctx: Context) -> None:
-    import numpy as np
+    from marin.data.stored.documents import write_documents
 
-    from marin.data.stored.documents import sample_documents, write_documents
-
-    samples = {}
-    for name, result in config.sources.items():
-        shards = list_shards(result)
-        if sum(shard.documents for shard in shards) < 2:
-            raise MarinError(
-                f"The source {name!r} has one document, so none can be held out. Split it into several, "
-                "or list evaluation sets under `eval`."
-            )
-        budget = min(config.megabytes * MEGABYTE, LARGEST_SHARE * sum(shard.bytes for shard in shards))
-        sample = sample_documents(shards, budget)
-        # The last document overshoots the budget, perhaps by most of the source.
-        samples[name] = sample.take(np.arange(max(1, len(sample) - 1)))
-
-    for name, sample in (_unseen(samples, config.trained, ctx) if config.trained else samples).items():
+    # One source at a time, since hundreds of samples come to gigabytes.
+    samples = ((name, _sample(name, result, config.megabytes)) for name, result in config.sources.items())
+    for name, sample in _unseen(dict(samples), config.trained, ctx).items() if config.trained else samples:
         if not len(sample):
             raise MarinError(
                 f"Nothing can be held out of {name!r}: the pretraining sources have its text too. To give that "
@@ -70,8 +57,27 @@ def choose_held_out(config: HoldOutConfig, ctx: Context) -> None:
         write_stats(ctx.output / name, write_documents(ctx.output / name, sample))
 
 
+def _sample(name: str, documents: Input, megabytes: float) -> "Batch":
+    import numpy as np
+
+    from marin.data.stored.documents import sample_documents
+
+    shards = list_shards(documents)
+    if sum(shard.documents for shard in shards) < 2:
+        raise MarinError(
+            f"The source {name!r} has one document, so none can be held out. Split it into several, "
+            "or list evaluation sets under `eval`."
+        )
+    sample = sample_documents(shards, min(megabytes * MEGABYTE, LARGEST_SHARE * sum(shard.bytes for shard in shards)))
+    # The last document overshoots the budget, perhaps by most of the source.
+    return sample.take(np.arange(max(1, len(sample) - 1)))
+
+
 def _unseen(samples: Mapping[str, "Batch"], trained: tuple[Trained, ...], ctx: Context) -> dict[str, "Batch"]:
-    """Pretraining must not depend on these sources, so here it is the evaluation text that gives way."""
+    """The samples of midtraining's own sources, without the documents that pretraining has seen.
+
+    Usually the training text loses such documents. Here it cannot, as pretraining must not depend on these sources.
+    """
     import numpy as np
 
     from marin.data.curation.contamination import EvalIndex
@@ -89,17 +95,19 @@ def search_training_text(wanted: Callable[[], "EvalIndex"], trained: tuple[Train
             wanted().write(folder)
     candidates = ctx.parts[_CANDIDATES]
     tasks = [(shard, candidates, source.passages) for source in trained for shard in list_shards(source.documents)]
-    searched = [part for part, _ in map_shards(ctx, _search_shard, tasks, "search")]
+    index_bytes = sum(file.stat().st_size for file in candidates.iterdir())
+    searched = [part for part, _ in map_shards(ctx, _search_shard, tasks, "search", memory=index_bytes)]
     parts = ctx.parts
     return EvalIndex.union(fetch_all(EvalIndex.read, [parts[part] for part in searched]))
 
 
 def _search_shard(task: tuple[Shard, "UPath", bool], folder: "UPath") -> Json:
-    from marin.data.curation.contamination import EvalIndex
+    from marin.data.curation.contamination import EvalIndex, shared_index
     from marin.data.stored.documents import read_batches
 
     shard, candidates, passages = task
-    found = EvalIndex.read(candidates).found_in(read_batches(shard))
+    with shared_index(candidates) as index:
+        found = index.found_in(read_batches(shard))
     (found if passages else EvalIndex(found.hashes, found.ngrams[:0])).write(folder)
     return {}
 
@@ -113,8 +121,8 @@ def index_of(texts: Collection[Input], tasks: Collection[Input]) -> "EvalIndex":
     from marin.data.stored.documents import read_batches
 
     shards = [shard for result in (*texts, *tasks) for shard in list_shards(result)]
-    documents = EvalIndex.of(batch for shard in shards for batch in read_batches(shard))
-    return EvalIndex.union([documents, *(EvalIndex.of_items(read_items(task)) for task in tasks)])
+    batches = (batch for shard in shards for batch in read_batches(shard))
+    return EvalIndex.of(batches, (item for task in tasks for item in read_items(task)))
 
 
 def hold_out(

@@ -4,13 +4,16 @@ A document has one key for its exact text, and one for each band of its MinHash 
 are candidates. Each row also carries two bits of every MinHash value, so a candidate is confirmed without its text.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import xxhash
 from rensa import RMinHash
 from upath import UPath
 
-from marin.data.curation.shuffle import Table, read_span, write_sorted
-from marin.data.curation.spans import ROW_BITS, ROWS_IN_MEMORY, TABLE, Span
+from marin.data.curation import shuffle
+from marin.data.curation.shuffle import Table, read_span, sample_of, write_sorted
+from marin.data.curation.spans import ROW_BITS, TABLE, Span
 from marin.data.curation.words import split_words
 from marin.data.stored.arrays import offsets_of, scramble
 from marin.data.stored.documents import Batch, read_batches
@@ -21,23 +24,31 @@ PERMUTATIONS = 128
 BANDS, BAND_ROWS = 25, 5  # documents with a Jaccard similarity of 0.7 share a band 99 times in 100
 _SKETCH = ("sketch0", "sketch1", "sketch2", "sketch3")
 _EXACT = np.uint64(1)  # the lowest bit of a key says whether it stands for the exact text
+_BLOCK_ROWS = 1 << 20  # compared at once
 KEY_COLUMNS = ("key", "id", *_SKETCH)
 LOSER_COLUMNS = ("key", "near", "winner")  # here the key is the id of the document that goes
 
 
-def sign_shard(task: tuple[int, Shard], folder: UPath) -> Json:
-    number, shard = task
+def sign_shards(shards: Sequence[tuple[int, Shard]], folder: UPath) -> Json:
+    """Write the rows of these numbered shards, in sorted files of about `FILE_ROWS`."""
     files: list[tuple[str, int]] = []
     pending: list[Table] = []
-    done = 0
-    for batch in read_batches(shard):
-        pending.append(_rows(batch, (number << ROW_BITS) + done))
-        done += len(batch)
-        if sum(len(table["key"]) for table in pending) >= ROWS_IN_MEMORY or done == shard.documents:
-            name = f"keys-{len(files):04d}.parquet"
-            table = {column: np.concatenate([some.pop(column) for some in pending]) for column in KEY_COLUMNS}
-            files.append((name, write_sorted(folder / name, table)))
-            pending = []
+
+    def write_pending() -> None:
+        name = f"keys-{len(files):04d}.parquet"
+        table = {column: np.concatenate([some.pop(column) for some in pending]) for column in KEY_COLUMNS}
+        files.append((name, write_sorted(folder / name, table)))
+        pending.clear()
+
+    for number, shard in shards:
+        first_id = number << ROW_BITS
+        for batch in read_batches(shard):
+            pending.append(_rows(batch, first_id))
+            first_id += len(batch)
+            if sum(len(table["key"]) for table in pending) >= shuffle.FILE_ROWS:
+                write_pending()
+    if pending:
+        write_pending()
     return {"files": files}
 
 
@@ -66,27 +77,36 @@ def _rows(batch: Batch, first_id: int) -> Table:
     }
 
 
-def match_span(task: tuple[Span, float], folder: UPath) -> Json:
-    """Write the documents that resemble an earlier one, each with that one's id."""
-    span, threshold = task
-    table = read_span(span, KEY_COLUMNS)
-    order = np.argsort(table["key"], kind="stable")  # ids rise within a key, since the files are in order
-    keys = table["key"][order]
-    later = np.flatnonzero(keys[1:] == keys[:-1]) + 1
-    exact = keys[later] & _EXACT
+def match_span(task: tuple[Span, float, bool], folder: UPath) -> Json:
+    """Write the documents that resemble an earlier one, each with that one's id. If asked, give a sample of them."""
+    span, threshold, sampled = task
+    found = _matches(read_span(span, KEY_COLUMNS), threshold)
+    verdicts = _best_verdicts({name: np.concatenate([some.pop(name) for some in found]) for name in LOSER_COLUMNS})
+    # Duplicates gather in some sources, so their ids are far from evenly spread.
+    sample = {"sample": sample_of(verdicts["key"])} if sampled else {}
+    return {"rows": write_sorted(folder / TABLE, verdicts), **sample}
 
+
+def _matches(table: Table, threshold: float) -> list[Table]:
+    order = np.argsort(table["key"], kind="stable")  # ids rise within a key, since the files are in order
+    keys = table.pop("key")[order]
     found = []
-    # Against the first with the same key and the one just before: all pairs would be quadratic in a popular key.
-    for earlier in (np.searchsorted(keys, keys[later]), later - 1):
-        losers, winners = order[later], order[earlier]
-        confirmed = _similarity(table, losers, winners) >= np.where(exact, 1.0, threshold)
-        found.append(np.stack([table["id"][losers], np.uint64(1) - exact, table["id"][winners]])[:, confirmed])
-    verdicts = dict(zip(LOSER_COLUMNS, np.concatenate(found, axis=1), strict=True))
-    return {"rows": write_sorted(folder / TABLE, _best_verdicts(verdicts))}
+    for start in range(1, max(len(keys), 2), _BLOCK_ROWS):
+        block = keys[start - 1 : start + _BLOCK_ROWS]
+        later = np.flatnonzero(block[1:] == block[:-1]) + start
+        losers, exact = order[later], keys[later] & _EXACT
+        least = np.where(exact, 1.0, threshold)
+        # Only against the first row with the same key, or else the row before: all pairs would be quadratic.
+        first, previous = order[np.searchsorted(keys, keys[later])], order[later - 1]
+        winners = np.where(_similarity(table, losers, first) >= least, first, previous)
+        confirmed = _similarity(table, losers, winners) >= least
+        columns = table["id"][losers], np.uint64(1) - exact, table["id"][winners]
+        found.append({name: column[confirmed] for name, column in zip(LOSER_COLUMNS, columns, strict=True)})
+    return found
 
 
 def _similarity(table: Table, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The Jaccard similarity by the sketches. Values that differ still agree in two bits one time in four."""
+    """Estimate the Jaccard similarity, allowing for different MinHash values whose two bits agree by chance."""
     differing = np.zeros(len(first))
     for name in _SKETCH:
         bits = table[name][first] ^ table[name][second]

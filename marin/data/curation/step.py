@@ -1,6 +1,7 @@
 """The steps that decide which of a source's documents go and why, and that store the rest.
 
-They are two, so that another reason for the same removal changes no result that tokenizing depends on.
+Deciding and storing are separate steps. If a document goes for another reason than before, only the first result
+changes, so nothing is tokenized or trained again.
 """
 
 from collections.abc import Iterator
@@ -8,12 +9,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from marin import Context, ExecutorStep, Input
-from marin.data.curation.duplicates import Numbering, read_duplicates
+from marin.data.curation.duplicates import Duplicates, Numbering
 from marin.data.curation.spans import Span
 from marin.data.stored.shards import STATS, Json, Shard, list_shards, map_shards, read_stats, write_json, write_stats
 
 if TYPE_CHECKING:
     from upath import UPath
+
+    from marin.data.curation.contamination import EvalIndex
 
 REASONS = ("held_out", "exact_duplicate", "near_duplicate", "contaminated")
 SAMPLES_PER_REASON = 5
@@ -50,7 +53,7 @@ def screen_documents(config: ScreenConfig, ctx: Context) -> None:
     documents = list_shards(config.documents)
     numbering, losers = Numbering([], []), [Span(0, 0, [])] * len(documents)
     if config.duplicates:
-        duplicates = read_duplicates(config.duplicates)
+        duplicates = Duplicates(config.duplicates)
         numbering = duplicates.numbering
         first = numbering.first_shards[numbering.sources.index(config.source)]
         losers = [duplicates.losers_of(first + i) for i in range(len(documents))]
@@ -60,7 +63,8 @@ def screen_documents(config: ScreenConfig, ctx: Context) -> None:
         for shard, span in zip(documents, losers, strict=True)
     ]
     shards, removed = [], _no_removals()
-    for part, summary in map_shards(ctx, _screen_shard, tasks):
+    index_bytes = sum(file.stat().st_size for file in config.evaluation.files) if config.evaluation else 0
+    for part, summary in map_shards(ctx, _screen_shard, tasks, memory=index_bytes):
         shards.append({"part": part, "removed": sum(removals["documents"] for removals in summary.values())})
         for reason, removals in summary.items():
             _add_removals(removed[reason], **removals)
@@ -80,23 +84,23 @@ def _add_removals(total: Json, documents: int, bytes: int, samples: list[Json]) 
 def _screen_shard(task: _Task, folder: "UPath") -> Json:
     import numpy as np
 
+    from marin.data.curation.contamination import shared_index
     from marin.data.stored.arrays import write_array
     from marin.data.stored.documents import excerpt
 
     rows, removed = [], _no_removals()
-    for row, text, reason, details in _removals(task):
-        rows.append(row)
-        _add_removals(removed[reason], 1, len(text), [{"text": excerpt(text), **details}])
+    with shared_index(task.evaluation) as index:
+        for row, text, reason, details in _removals(task, index):
+            rows.append(row)
+            _add_removals(removed[reason], 1, len(text), [{"text": excerpt(text), **details}])
     write_array(folder / _ROWS, np.array(rows, np.uint32))
     return removed
 
 
-def _removals(task: _Task) -> Iterator[tuple[int, bytes, str, Json]]:
-    from marin.data.curation.contamination import EvalIndex
+def _removals(task: _Task, index: "EvalIndex") -> Iterator[tuple[int, bytes, str, Json]]:
     from marin.data.curation.minhash import read_losers
     from marin.data.stored.documents import read_batches
 
-    index = EvalIndex.read(task.evaluation) if task.evaluation else EvalIndex.of([])
     losers = read_losers(task.losers)
     first_row = 0
     for batch in read_batches(task.shard):

@@ -3,22 +3,45 @@
 The conversions are written out because pyarrow's own import pandas, which costs each worker half a second.
 """
 
+import contextlib
 import io
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import DTypeLike
 from upath import UPath
 
+_BLOCK_BYTES = 1 << 25
+
 
 def write_array(path: UPath, array: np.ndarray) -> None:
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    path.write_bytes(buffer.getvalue())
+    """Piece by piece, since an array may fill most of a worker's memory."""
+    with path.open("wb") as file:
+        # Given a real file, NumPy would bypass `write`, and report a full disk without its cause.
+        np.lib.format.write_array(SimpleNamespace(write=file.write), array)
 
 
 def read_array(path: UPath) -> np.ndarray:
-    return np.load(io.BytesIO(path.read_bytes()))
+    with path.open("rb", block_size=_BLOCK_BYTES) as file:
+        return np.lib.format.read_array(file)
+
+
+@contextlib.contextmanager
+def open_parquet(path: UPath, wanted: Literal["whole", "stream", "parts"]) -> Iterator[pq.ParquetFile]:
+    """Open a file so that a bucket sends little more than is wanted of it.
+
+    "whole" is for a small file, which the search for its footer would download a second time. A "stream" is read from
+    start to end, in the client's large blocks. For "parts" the client must not read ahead.
+    """
+    if wanted == "whole":
+        yield pq.ParquetFile(io.BytesIO(path.read_bytes()))
+        return
+    with path.open("rb", cache_type="none") if wanted == "parts" else path.open("rb") as file:
+        yield pq.ParquetFile(file, pre_buffer=wanted == "parts")
 
 
 def scramble(values: np.ndarray) -> np.ndarray:

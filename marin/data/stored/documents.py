@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import xxhash
 from upath import UPath
 
-from marin.data.stored.arrays import number_column, numbers_in, text_column, texts_in
+from marin.data.stored.arrays import number_column, numbers_in, open_parquet, text_column, texts_in
 from marin.data.stored.shards import Json, Shard, spread
 
 BATCH_BYTES = 2_000_000
@@ -88,8 +88,9 @@ def write_documents(folder: UPath, documents: Iterable[Document], shard_bytes: f
 
 def read_batches(shard: Shard, at_most: int | None = None) -> Iterator[Batch]:
     """A shard's documents in order; with `at_most`, only that many batches from all over it."""
-    with shard.path.open("rb") as file:
-        reader = pq.ParquetFile(file)
+    with open_parquet(
+        shard.path, "whole" if shard.bytes <= BATCH_BYTES else "parts" if at_most else "stream"
+    ) as reader:
         for group in spread(range(reader.num_row_groups), at_most or reader.num_row_groups):
             table = reader.read_row_group(group, use_threads=False)
             hashes, scores = numbers_in(table["hash"], np.uint64), numbers_in(table["score"], np.float64)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from marin import Context, Input
+from marin import Context, Input, Resources
 from marin.basics.stored import require_known_format
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 STATS = "stats.json"
 _PART_SUMMARY = "part.json"
+_USUAL_MEMORY = 500_000_000
 
 type Json = dict[str, Any]
 
@@ -34,7 +35,7 @@ def write_json(path: "UPath", value: Any) -> None:
 
 
 def read_json(path: "UPath") -> Any:
-    """A data step's file that names no format is in the first."""
+    """Refuses a file of a newer format. One that names no format is of format 1."""
     content = json.loads(path.read_bytes())
     if isinstance(content, dict):
         require_known_format(content.get("format", 1), str(path))
@@ -47,13 +48,13 @@ def read_stats(result: Input) -> Json:
 
 
 def write_stats(folder: "UPath", shards: list[Json], **figures: Any) -> None:
-    """`shards` have `documents` and `bytes`, and lie at `file` within `part`, or within `folder` if they have none."""
+    """Each of `shards` gives its `documents` and `bytes`, and its `file` within its `part` or else within `folder`."""
     totals = {key: sum(shard[key] for shard in shards) for key in ("documents", "bytes")}
     write_json(folder / STATS, {**totals, **figures, "shards": shards})
 
 
 def list_shards(result: Input) -> list[Shard]:
-    shards, parts = [], dict(result.parts)
+    shards, parts = [], result.parts
     for entry in read_stats(result)["shards"]:
         folder = parts[entry["part"]] if "part" in entry else result.path
         shards.append(Shard(folder / entry["file"], entry["documents"], entry["bytes"]))
@@ -66,14 +67,18 @@ def map_shards[T](
     arguments: Sequence[T],
     stage: str = "shard",
     at_once: int | None = None,
+    memory: int = 0,
 ) -> Iterator[tuple[str, Json]]:
     """Run `fn(argument, folder)` as one part for each argument. Gives each part's name and what `fn` returned.
 
-    The summaries are kept in the parts, so a resumed step has those of its earlier attempts too.
+    The summaries are kept in the parts, so a resumed step has those of its earlier attempts too. `memory` is the bytes
+    that a task holds beyond what any needs. Where that is much, Ray is told, so that it puts fewer tasks on a node.
     """
     names = [f"{stage}-{number:06d}" for number in range(len(arguments))]
-    ctx.map_parts(functools.partial(_keep_summary, fn), dict(zip(names, arguments, strict=True)), at_once=at_once)
-    parts = dict(ctx.parts)
+    resources = Resources(memory=memory + _USUAL_MEMORY) if memory > _USUAL_MEMORY else None
+    tasks = dict(zip(names, arguments, strict=True))
+    ctx.map_parts(functools.partial(_keep_summary, fn), tasks, resources=resources, at_once=at_once)
+    parts = ctx.parts
     return zip(names, fetch_all(read_json, [parts[name] / _PART_SUMMARY for name in names]), strict=True)
 
 
@@ -82,7 +87,7 @@ def _keep_summary[T](fn: Callable[[T, "UPath"], Json], argument: T, folder: "UPa
 
 
 def fetch_all[T, R](fetch: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """`map` that overlaps a bucket's latencies, and holds only a few results at a time."""
+    """Like `map`, with many requests to a bucket under way at once, and only a few results held at a time."""
     with ThreadPoolExecutor(16) as pool:
         for batch in itertools.batched(items, 64):
             yield from pool.map(fetch, batch)

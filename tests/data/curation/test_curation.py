@@ -3,7 +3,7 @@ import random
 import pytest
 
 from marin.data import DataSpec, prepare, read_stats
-from marin.data.curation import shuffle, spans
+from marin.data.curation import shuffle
 from marin.data.curation.words import split_words
 from tests.data.corpora import build, prose, texts_of, write_source
 
@@ -40,8 +40,9 @@ def test_words_ignore_case_and_punctuation_and_never_span_documents():
 @pytest.mark.parametrize("fan_in", [256, 2])
 def test_planted_copies_go_across_sources_and_shards_and_the_rest_stays(tmp_path, monkeypatch, fan_in):
     # Several ranges of keys, and several rounds of regrouping, as in a large corpus.
-    monkeypatch.setattr(spans, "ROWS_IN_MEMORY", 10_000)
+    monkeypatch.setattr(shuffle, "FILE_ROWS", 10_000)
     monkeypatch.setattr(shuffle, "FAN_IN", fan_in)
+    monkeypatch.setattr(shuffle, "FILES_PER_LOAD", fan_in // 2)
     rng, originals, fresh = random.Random(0), prose(1, 500), prose(2, 500, language=1)
     near = [edited(text, rng.choice([0.01, 0.02, 0.03, 0.04]), rng) for text in originals[:300]]
     exact = originals[300:350]
