@@ -1,14 +1,18 @@
 """The store as the browser may see it: nothing outside the prefix, whatever a URL, a record or a link says."""
 
 import functools
+import itertools
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 
 from marin import Input, MarinError
 from marin.executor import Attempt, Entry, Launch, Store
 from marin.executor.step import KEY
-from marin.executor.store.launches import list_launches, read_launch
+from marin.executor.store.launches import list_launches, read_launch, series_in
 from marin.executor.store.storage import is_local
+
+RECENT_LAUNCHES = 10
 
 
 class NotFound(MarinError):
@@ -80,19 +84,28 @@ class ConfinedStore(Store):
         self.check_folder(f"{self.prefix}/_runs")
         return list_launches(self.prefix)
 
-    def launches(self) -> list[Launch]:
-        return [launch for launch in self.launches_or_problems() if isinstance(launch, Launch)]
+    def newest_launches(self, *, every: bool = True, also: str = "") -> Iterator[Launch | str]:
+        """Each launch, newest first, read as it is asked for. A damaged one gives the reason, and hides no other.
 
-    def launches_or_problems(self) -> list[Launch | str | None]:
-        """One damaged record must not hide the other launches."""
+        Unless `every`, only the `RECENT_LAUNCHES`, the latest of each series, and the launch with the id `also`.
+        """
+        listed = self.launch_ids()
+        latest = {series_in(launch_id): launch_id for launch_id in listed}
+        wanted = listed.keys() if every else {*list(listed)[-RECENT_LAUNCHES:], *latest.values(), also}
+        ids = [launch_id for launch_id in reversed(listed) if launch_id in wanted]
 
-        def read(listed: tuple[str, list[int]]) -> Launch | str | None:
+        def read(launch_id: str) -> Launch | str | None:
             try:
-                return _launch(self.prefix, listed[0], tuple(listed[1]))
+                return _launch(self.prefix, launch_id, tuple(listed[launch_id]))
             except UNREADABLE as error:
                 return why_unreadable(error)
 
-        return self.storage.map(read, self.launch_ids().items())
+        # The newest is often the only one that is needed. On a bucket, the others share their round trips.
+        for batch in (ids[:1], *itertools.batched(ids[1:], RECENT_LAUNCHES)):
+            yield from filter(None, self.storage.map(read, batch))
+
+    def latest_launch(self, suits: Callable[[Launch], object]) -> Launch | None:
+        return next((each for each in self.newest_launches() if isinstance(each, Launch) and suits(each)), None)
 
     def launch(self, launch_id: str) -> Launch:
         additions = self.launch_ids().get(launch_id)
@@ -102,7 +115,17 @@ class ConfinedStore(Store):
         return launch
 
 
-@functools.lru_cache(maxsize=512)
+_last_described: dict[str, dict] = {}  # by step name
+
+
+@functools.lru_cache(maxsize=2048)
 def _launch(prefix: str, launch_id: str, additions: tuple[int, ...]) -> Launch | None:
-    """A launch's records never change: it only gains additions."""
-    return read_launch(prefix, launch_id, list(additions))
+    """A launch only gains additions, so it can be cached. Launches describe most steps alike, and share those."""
+    launch = read_launch(prefix, launch_id, list(additions))
+    if launch:
+        steps, launch.steps = launch.steps, {}
+        for name, described in steps.items():
+            if (shared := _last_described.get(name)) != described:
+                shared = _last_described[name] = described
+            launch.steps[sys.intern(name)] = shared or described
+    return launch

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from data_browser.states import LaunchState, launch_state
-from data_browser.store import ConfinedStore, NotFound
+from data_browser.store import RECENT_LAUNCHES, ConfinedStore, NotFound
 from marin.executor import Launch
 
 type Shown = dict[str, Any]
@@ -41,7 +41,23 @@ class Visit:
         """The one in the address, or else the latest that suits the view."""
         if self.text("launch"):
             return self.store.launch(self.text("launch"))
-        return next(filter(suits, reversed(self.store.launches())), None)
+        return self.store.latest_launch(suits)
+
+    @property
+    def wants_every_launch(self) -> bool:
+        """Reading a thousand launches takes seconds, so a page that is served waits to be asked, with `all=1`."""
+        return self.audience.published or bool(self.text("all"))
+
+    def launches(self, also: str = "") -> list[Launch]:
+        """Those that a page about many launches covers, newest first."""
+        found = self.store.newest_launches(every=self.wants_every_launch, also=also)
+        return [launch for launch in found if isinstance(launch, Launch)]
+
+    def link_to_every_launch(self, view: str) -> str | None:
+        """This page again, made from every launch. None if it already is."""
+        if self.wants_every_launch or len(self.store.launch_ids()) <= RECENT_LAUNCHES:
+            return None
+        return self.locate(view, QueryParams([*self.query.multi_items(), ("all", "1")]))
 
     def text(self, name: str) -> str:
         return self.query.get(name, "")

@@ -14,10 +14,10 @@ _MOST_FOLDERS = 12
 def experiments(visit: Visit) -> Shown:
     series: dict[str, list[Launch]] = {}
     problems = []
-    for launch in reversed(visit.store.launches_or_problems()):
+    for launch in visit.store.newest_launches(every=visit.wants_every_launch):
         if isinstance(launch, Launch):
             series.setdefault(launch.series, []).append(launch)
-        elif launch:
+        else:
             problems.append(launch)
     rows = [(visit.state(latest), earlier) for latest, *earlier in series.values()]
     return {"experiments": rows, "problems": problems, "live": True}

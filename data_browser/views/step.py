@@ -54,7 +54,7 @@ def _started(visit: Visit, entry: Entry) -> Shown:
     difference = _difference(visit, earlier[-1], entry) if earlier else None
     launches = [
         (launch, name)
-        for launch in store.launches()
+        for launch in reversed(visit.launches(also=last.start.launch))
         for name, described in launch.steps.items()
         if described.get("stored_as", name) == entry.name
         # A launch records a key a little after it has started the step.

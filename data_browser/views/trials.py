@@ -50,11 +50,8 @@ def _result(visit: Visit, view: str) -> Attempt:
 
 def _origin(visit: Visit, attempt: Attempt) -> Shown:
     entry = attempt.entry
-    launches = (each for each in reversed(visit.store.launches()) if entry.name in each.steps)
-    return {
-        "entry": entry,
-        "launch": next((each for each in launches if each.steps[entry.name]["key"] == entry.key), None),
-    }
+    launch = visit.store.latest_launch(lambda each: each.steps.get(entry.name, {}).get("key") == entry.key)
+    return {"entry": entry, "launch": launch}
 
 
 def _run(visit: Visit, ref: dict) -> Run | None:

@@ -1,5 +1,7 @@
 """A run against its ladder and its forecast, and any runs on one chart."""
 
+from collections.abc import Iterable
+
 from data_browser.charts import AXES, lines_chart, runs_chart, with_events, with_tooltips
 from data_browser.findings import downloads
 from data_browser.runs import LaunchedRun, main_run, runs_of
@@ -133,8 +135,9 @@ def overlay(visit: Visit) -> Shown:
     axis = visit.text("x") or "tokens"
     if axis not in AXES:
         raise NotFound(f"There is no axis {axis!r}. Choose from {', '.join(AXES)}.")
-    choices = _every_run(visit.store)
-    chosen = visit.query.getlist("run")
+    choices, chosen = _runs_in(visit.launches()), visit.query.getlist("run")
+    if not choices or not choices.keys() >= set(chosen):  # such as in a link to an old run
+        choices = _runs_in(launch for launch in visit.store.newest_launches() if isinstance(launch, Launch))
     if unknown := [label for label in chosen if label not in choices]:
         raise NotFound(f"This store has no run {unknown[0]!r}.")
     if not chosen and not visit.text("chosen"):
@@ -158,11 +161,11 @@ def overlay(visit: Visit) -> Shown:
     }
 
 
-def _every_run(store: ConfinedStore) -> dict[str, tuple[Launch, str]]:
+def _runs_in(newest_first: Iterable[Launch]) -> dict[str, tuple[Launch, str]]:
     """Label -> the latest launch with that run, and the run's name. A name's earlier runs are labelled NAME:KEY."""
     found: dict[str, tuple[Launch, str]] = {}
     seen: set[tuple[str, str]] = set()
-    for launch in reversed(store.launches()):
+    for launch in newest_first:
         for name, steps in runs_of(launch).items():
             keys = [key for step in steps if (key := launch.steps[step]["key"])]
             if keys and (name, keys[-1]) not in seen:

@@ -94,15 +94,14 @@ def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict,
 
 
 def _require_current(store: Store, attempt: Attempt) -> None:
-    """While a new launch trains its ladder, the store's only hero is the previous one."""
+    """Refuse to judge an earlier launch's run, which is all that the store has while a new launch trains its ladder."""
     name = attempt.entry.name
-    planned = next((launch.steps[name] for launch in reversed(store.launches()) if name in launch.steps), None)
-    if attempt.end and planned and planned["key"] != attempt.entry.key:
+    if attempt.end and store.launched_keys([name]).get(name, attempt.entry.key) != attempt.entry.key:
         raise MarinError(f"The latest launch has not started {name} yet. Its earlier run is at {attempt.entry.url}.")
 
 
 def _why_stopped(attempt: Attempt, name: str) -> str | None:
-    """A run that diverged or died keeps its last good evaluation, which must not pass for "all is well"."""
+    """Why an unfinished run is not training, if it is not. Its last evaluation may look fine although it has died."""
     latest = f"attempt {attempt.number} of {attempt.entry.name}"
     if (end := attempt.end) and end.status != "done":
         return f"{latest} ended as {end.status}. {end.error or ''}".strip()

@@ -41,4 +41,4 @@ class Estimator:
 
 def sizes_of(curves: Sequence[Curve]) -> Array:
     """A row (FLOPs, tokens per parameter) for each run."""
-    return np.array([(curve.compute, curve.tokens / curve.params) for curve in curves])
+    return np.array([(curve.compute, curve.tokens / curve.params) for curve in curves], dtype=float)

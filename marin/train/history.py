@@ -7,6 +7,7 @@ a checkpoint carries its history on. Rows are committed with the weights, so a r
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -136,7 +137,7 @@ class Run:
         ]
 
 
-def run_from(summary: dict[str, Any], metrics: list[dict[str, Any]]) -> Run:
+def run_from(summary: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> Run:
     fields = without_format(summary, "This run")
     fields["evaluations"] = [Evaluation(**row) for row in fields["evaluations"]]
     fields["initial"] = Evaluation(**initial) if (initial := fields.get("initial")) else None
@@ -150,8 +151,11 @@ def write_history(run: Run, folder: UPath) -> None:
 
 
 def read_history(folder: UPath, *, metrics: bool = True) -> Run:
-    rows = (folder / METRICS_FILE).read_text().splitlines() if metrics else []
-    return run_from(json.loads((folder / RUN_FILE).read_text()), [json.loads(row) for row in rows])
+    summary = json.loads((folder / RUN_FILE).read_text())
+    if not metrics:
+        return run_from(summary, [])
+    with (folder / METRICS_FILE).open("rb") as rows:  # a row at a time: a long run's file has 70 MB
+        return run_from(summary, map(json.loads, rows))
 
 
 def summary_of(run: Run) -> dict[str, Any]:

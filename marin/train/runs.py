@@ -146,7 +146,7 @@ def _warn_if_outdated(store: Store, runs: Mapping[str, RunRecord]) -> None:
     """Halfway through a launch with new settings, some of a ladder's runs are new and others are still the old ones."""
     shown = [(run, record.attempt.entry.name, record.attempt.entry.key) for run, record in runs.items()]
     shown += [(run, parent["step"], parent["key"]) for run, record in runs.items() if (parent := _continued(record))]
-    launched = catalog.launched_keys(store, (step for _, step, _ in shown))
+    launched = store.launched_keys(step for _, step, _ in shown)
     if earlier := sorted({run for run, step, key in shown if launched.get(step, key) != key}, key=_natural_order):
         print(
             f"Warning: the latest launch has not reached {', '.join(earlier)}. "

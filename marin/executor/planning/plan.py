@@ -81,8 +81,8 @@ class Plan:
         if node.options:
             self._follow_choices(node)
         for path in () if node.undecided else node.identity.inputs:
-            if path not in node.digests and (content := self.content(node, path)):
-                node.digests[path] = content.digest
+            if path not in node.digests and (digest := self._digest(node, path)):
+                node.digests[path] = digest
         known = not node.undecided and all(path in node.digests for path in node.identity.hashed_inputs)
         own = self._own_entry(node) if known else None
         node.lookup = Lookup(own)  # so that `--keep` can tell whether the step has a run of its own
@@ -104,6 +104,14 @@ class Plan:
             each.follow_choices()
         node.wanted_parts = {part for dependent in node.dependents for part in dependent.parts_of(node)}
 
+    def _digest(self, node: Node, path: str) -> str | None:
+        """The digest of one of a node's inputs. A whole result has it on record, so its parts need not be read."""
+        found, producer = node.identity.inputs[path], node.producers.get(path)
+        if producer and producer.result and producer.result.end and not (found.part or found.subpath):
+            return producer.result.end.digest or producer.result.content.digest
+        content = self.content(node, path)
+        return content.digest if content else None
+
     def content(self, node: Node, path: str) -> Content | None:
         """What stands behind one of a node's inputs, or None until its producer has got that far."""
         found = node.identity.inputs[path]
@@ -113,7 +121,7 @@ class Plan:
         if found.part is None:
             if producer.result is None:
                 return None
-            whole = producer.result.content
+            whole = producer.result.output if found.subpath else producer.result.content
         elif found.part in producer.lookup.parts:
             attempt, part = producer.lookup.parts[found.part]
             whole = attempt.entry.part_content(part, attempt.after)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
 from marin.errors import MarinError
@@ -169,7 +170,7 @@ class Attempt:
     def end(self) -> End | None:
         if f"{self.number}.end.json" not in self.entry.names:
             return None
-        end = records.load(End, f"{self.url}.end.json")
+        end = records.load_end(f"{self.url}.end.json")
         if end and end.status not in records.STATUSES:
             raise records.damaged(f"{self.url}.end.json", f"it has the status {end.status!r}")
         return end
@@ -260,15 +261,20 @@ class Attempt:
         return self.end.after if self.end and self.end.status == "done" else self.start.after
 
     @cached_property
+    def output(self) -> Content:
+        """The output folder alone. Unlike `content`, it costs the same however many parts there are."""
+        files, sealed = (self.end.files, self.end.time) if self.end else ({}, 0.0)
+        find_after = partial(_resolve_all, self.entry.prefix, self.after)
+        return Content(self.url, files, {}, self.entry.prefix, find_after, sealed)
+
+    @cached_property
     def content(self) -> Content:
-        """The result. Before it is done, only the parts committed so far."""
+        """The result, with the manifest of every part. Before it is done, only the parts committed so far."""
         try:
             parts = {name: self.entry.part_content(part) for name, part in self.parts.items()}
         except TypeError as error:
             raise records.damaged(f"{self.url}.end.json", str(error)) from error
-        files, sealed = (self.end.files, self.end.time) if self.end else ({}, 0.0)
-        find_after = partial(_resolve_all, self.entry.prefix, self.after)
-        content = Content(self.url, files, parts, self.entry.prefix, find_after, sealed)
+        content = replace(self.output, parts=parts) if parts else self.output
         if self.end and self.end.status == "done" and content.digest != self.end.digest:
             raise records.damaged(f"{self.url}.end.json", "its manifest does not match its digest")
         return content

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from marin.executor.store import records
@@ -16,6 +18,8 @@ _FILE = re.compile(r"(\d{8}T\d{12}-[0-9a-f]{8}-[0-9a-f]{6})(?:\.(\d+))?\.json")
 
 @dataclass
 class Launch:
+    """One run of an experiment's script: its steps, the keys that they were given, and how it ended."""
+
     id: str  # <UTC time>-<series>-<random>
     time: float
     experiment: str  # the script's stem
@@ -32,12 +36,12 @@ class Launch:
     @property
     def series(self) -> str:
         """Equal for launches of one experiment and scale. One with `--run_only` does not replace a whole one."""
-        return self.id.split("-")[1]
+        return series_in(self.id)
 
 
 @dataclass
 class Addition:
-    """What a launch learned after it began. A new object each time, so that none is rewritten."""
+    """What a launch learned after it began. Each is a new file, because a bucket cannot append."""
 
     keys: dict[str, str] = field(default_factory=dict)
     status: str | None = None
@@ -47,6 +51,10 @@ class Addition:
 
 def series_of(script: str, scale: str | None, run_only: str | None) -> str:
     return hashlib.sha256(repr((script, scale, run_only)).encode()).hexdigest()[:8]
+
+
+def series_in(launch_id: str) -> str:
+    return launch_id.split("-")[1]
 
 
 def new_id(series: str) -> str:
@@ -83,3 +91,29 @@ def read_launch(prefix: str, launch_id: str, additions: list[int]) -> Launch | N
         launch.status = addition.status or launch.status
         launch.ended = addition.ended or launch.ended
     return launch
+
+
+class LaunchedKeys:
+    """Finds the key that the latest launch with a step gave it.
+
+    A store may hold thousands of launches of a megabyte each, so they are read newest first, only as far back as a
+    question needs, and once for as long as `_runs/` stays as it is.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        # The listing, how many of its launches have been read, and their keys. Replaced whole, for the sake of threads.
+        self._scan: tuple[dict[str, list[int]], int, dict[str, str | None]] = {}, 0, {}
+
+    def __call__(self, names: Iterable[str]) -> dict[str, str | None]:
+        """By name. The key is None if that launch has not got so far, and a step of no launch is left out."""
+        wanted, listed, scan = set(names), list_launches(self._prefix), self._scan
+        _, read, keys = scan if scan[0] == listed else (listed, 0, {})
+        for launch_id, additions in itertools.islice(reversed(listed.items()), read, None):
+            if wanted <= keys.keys():
+                break
+            if launch := read_launch(self._prefix, launch_id, additions):
+                keys = {name: step["key"] for name, step in launch.steps.items()} | keys
+            read += 1
+        self._scan = listed, read, keys
+        return {name: keys[name] for name in wanted & keys.keys()}

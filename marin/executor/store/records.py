@@ -1,9 +1,11 @@
-"""The store's records, and their one format."""
+"""The JSON records that the store keeps beside the data, and how they are written and read."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 from marin.errors import MarinError
@@ -15,6 +17,7 @@ FORMAT = 1
 type Status = Literal["done", "failed", "lost", "preempted", "interrupted", "cancelled"]
 STATUSES = get_args(Status.__value__)
 
+_EDGE_BYTES = 1 << 14
 _TYPES: dict[str, Any] = {"int": int, "float": int | float, "str": str, "bool": bool, "dict": dict, "Manifest": dict}
 
 
@@ -84,13 +87,27 @@ class End:
     error: str | None = None  # one line
     traceback: str | None = None
     warnings: list[str] = field(default_factory=list)
-    # The rest is for `done`, and repeats what planning needs, so that a cached step costs one read.
+    # The rest is for `done`. It repeats all that a plan needs, so that a cached step costs one read.
+    # `load_end` relies on `parts` standing just before `after`.
     digest: str | None = None
     files: Manifest = field(default_factory=dict)
     parts: dict[str, dict] = field(default_factory=dict)  # name -> the fields of `PartRecord`
     after: dict[str, dict] = field(default_factory=dict)
-    watched: Any = None
+    watched: Any = None  # hashes of the code that is outside the key
     other_code: list[str] = field(default_factory=list)  # changes under which `--keep` let the run go on
+
+
+class _LongEnd(End):
+    """An `End` whose `parts` are read from `url` when they are first used."""
+
+    url: str
+
+    @cached_property
+    def parts(self) -> dict[str, dict]:  # type: ignore[override]
+        whole = load(End, self.url)
+        if whole is None:
+            raise damaged(self.url, "it was deleted while in use")
+        return whole.parts
 
 
 @dataclass
@@ -128,9 +145,35 @@ def plain(value: Any) -> Any:
 
 
 def load[R](kind: type[R], url: str) -> R | None:
+    """The record at `url`, or None if there is no such file."""
     data = storage_for(url).read(url)
-    if data is None:
-        return None
+    return None if data is None else _decode(kind, url, data)
+
+
+def load_end(url: str) -> End | None:
+    """An end record. Of a long one, only what stands before and after its `parts` is read until those are asked for.
+
+    A large corpus has millions of parts, and a plan needs only each step's digest. So this goes by how `encode` lays
+    the record out. Quotes inside JSON strings are escaped, so no name can imitate the two marks, and what follows a
+    nested key called "after" does not parse. A record that is laid out otherwise is read whole.
+    """
+    storage = storage_for(url)
+    head = storage.read_edge(url, _EDGE_BYTES)
+    if head is None or len(head) < _EDGE_BYTES:
+        return None if head is None else _decode(End, url, head)
+    before, has_parts, _ = head.partition(b', "parts": {')
+    for size in (_EDGE_BYTES, 16 * _EDGE_BYTES) if has_parts else ():
+        _, mark, after = (storage.read_edge(url, -size) or b"").rpartition(b', "after": {')
+        with contextlib.suppress(RecordError):
+            if mark:
+                end = _LongEnd(**vars(_decode(End, url, before + mark + after)))
+                end.url = url
+                del end.parts
+                return end
+    return load(End, url)
+
+
+def _decode[R](kind: type[R], url: str, data: bytes) -> R:
     try:
         fields = json.loads(data)
         if fields["format"] > FORMAT:

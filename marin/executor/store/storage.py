@@ -79,6 +79,16 @@ class Disk:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def read_edge(self, path: str, size: int) -> bytes | None:
+        """At most the first `size` bytes of a file, or the last ones if `size` is negative."""
+        try:
+            with open(path, "rb", buffering=0) as file:
+                if size < 0:
+                    file.seek(max(file.seek(0, os.SEEK_END) + size, 0))
+                return file.read(abs(size))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def create(self, path: str, data: bytes) -> bool:
         """Create the file whole, unless it exists. Returns whether this call did."""
         temporary = self._write_beside(path, data, durable=True)
@@ -209,6 +219,16 @@ class Bucket:
             return self._request(self._fs.cat_file, path)
         except FileNotFoundError:
             return None
+
+    def read_edge(self, path: str, size: int) -> bytes | None:
+        try:
+            return self._request(self._fs.cat_file, path, *((size, None) if size < 0 else (0, size)))
+        except FileNotFoundError:
+            return None
+        except Exception as error:
+            if getattr(error, "code", None) != 416:  # how GCS answers any range of an empty object
+                raise
+            return b""
 
     def create(self, path: str, data: bytes) -> bool:
         try:

@@ -10,7 +10,7 @@ from marin.errors import MarinError
 from marin.executor.step import KEY, Input
 from marin.executor.store import records
 from marin.executor.store.entry import Entry
-from marin.executor.store.launches import Launch, list_launches, read_launch
+from marin.executor.store.launches import Launch, LaunchedKeys, list_launches, read_launch
 from marin.executor.store.records import Binding, Pointer
 from marin.executor.store.storage import absolute, is_local, storage_for
 
@@ -24,6 +24,7 @@ class Store:
         if is_local(location) and os.path.isfile(self.prefix):
             raise MarinError(f"The store {self.prefix} is a file. Give --prefix a folder, or a bucket's URL.")
         self.storage = storage_for(self.prefix)
+        self.launched_keys = LaunchedKeys(self.prefix)
 
     def entry(self, name: str, key: str, *, with_files: bool = False) -> Entry:
         return Entry(self.prefix, name, key, with_files=with_files)
@@ -49,17 +50,14 @@ class Store:
 
     def current(self, name: str) -> Entry | None:
         """The key that the latest launch with this step gave it, or else the most recently started."""
-        for launch_id, additions in reversed(list_launches(self.prefix).items()):
-            launch = read_launch(self.prefix, launch_id, additions)
-            if launch and name in launch.steps:
-                key = launch.steps[name]["key"]
-                if key and (entry := self.entry(name, key)).attempts:
-                    return entry
-                break
+        keys = self.keys(name)
+        key = self.launched_keys([name]).get(name) if len(keys) > 1 else None
+        if key and (entry := self.entry(name, key)).attempts:
+            return entry
         return next(reversed(self.entries(name)), None)
 
     def launches(self) -> list[Launch]:
-        """Oldest first."""
+        """Every launch, oldest first. This reads them all; `last_launch` and `current` do not."""
         listed = list_launches(self.prefix).items()
         return [launch for launch in self.storage.map(lambda item: read_launch(self.prefix, *item), listed) if launch]
 

@@ -13,7 +13,6 @@ from marin.executor.step import check_name
 from marin.executor.store import records
 from marin.executor.store.content import Content, damage, join
 from marin.executor.store.entry import Attempt, Entry
-from marin.executor.store.launches import list_launches, read_launch
 from marin.executor.store.storage import absolute, checksum, is_local, storage_for
 from marin.executor.store.store import Store
 
@@ -87,24 +86,12 @@ def all_entries(store: Store, pattern: str = "") -> list[Entry]:
 
 
 def current_entries(store: Store, entries: Iterable[Entry]) -> list[Entry]:
-    """For each name, the one that `find` would pick, without reading the launches again for each."""
+    """For each name among these entries, the one that `Store.current` would pick."""
     by_name: dict[str, dict[str, Entry]] = {}
     for entry in entries:
         by_name.setdefault(entry.name, {})[entry.key] = entry
-    launched = launched_keys(store, by_name)
+    launched = store.launched_keys(by_name)
     return [keys.get(launched.get(name) or "") or list(keys.values())[-1] for name, keys in by_name.items()]
-
-
-def launched_keys(store: Store, names: Iterable[str]) -> dict[str, str | None]:
-    """The key that the latest launch with each of these steps gave it, or None if it has not got that far."""
-    launched: dict[str, str | None] = {}
-    wanted = set(names)
-    for launch_id, additions in reversed(list_launches(store.prefix).items()):
-        if wanted <= launched.keys():
-            break
-        if launch := read_launch(store.prefix, launch_id, additions):
-            launched = {name: step["key"] for name, step in launch.steps.items()} | launched
-    return launched
 
 
 def shown_attempt(entry: Entry) -> Attempt:
