@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from typing import Any
 
 from rigging.filesystem import cluster_config
 
@@ -30,3 +31,25 @@ def trace_rotary_frequencies() -> None:
     from levanter.layers import rotary
 
     rotary.jax = SimpleNamespace(ensure_compile_time_eval=nullcontext)  # all that the module wants of it
+
+
+def shards_to_write(tree: Any) -> Iterator[tuple[str, Any, tuple[int, ...], list[tuple[Any, Any]]]]:
+    """For each array of a tree: its path in a checkpoint, itself, its chunks' shape, and this process's pieces of it.
+
+    A piece is an index into the array and a host copy of those values. This is the first half of Levanter's save,
+    which it does not offer without the second.
+    """
+    import asyncio
+
+    from levanter import tensorstore_serialization as saving
+
+    async def copy_pieces(array: Any, plan: Any) -> list[tuple[Any, Any]]:
+        regions = [(shard, saving._shard_write_region(shard, plan)) for shard in array.addressable_shards]
+        own = [(shard, region) for shard, region in regions if region]
+        copies = (saving._transfer_shard_to_pageable_host(shard, region.local_slice) for shard, region in own)
+        return list(zip((region.index for _, region in own), await asyncio.gather(*copies), strict=True))
+
+    with asyncio.Runner() as runner:
+        for path, array in zip(*saving._flatten_serializable_leaves(tree), strict=True):
+            plan = saving.plan_array_write(path, array, saving.TensorStoreWriteConfig())
+            yield path, array, plan.chunk_shape, runner.run(copy_pieces(array, plan))

@@ -2,7 +2,7 @@
 
 from marin.train.cards import Card, card_named
 from marin.train.config import Checkpoints, Operation, RunSpec, Tracking
-from marin.train.history import Evaluation, Join, Metric, Run
+from marin.train.history import Evaluation, Join, Metric, Run, Speed
 from marin.train.open_models import OpenModel, open_model
 from marin.train.preflight import check_fit, preflight
 from marin.train.runs import read_run, read_runs
@@ -18,6 +18,7 @@ __all__ = [
     "Operation",
     "Run",
     "RunSpec",
+    "Speed",
     "Tracking",
     "card_named",
     "check_fit",

@@ -61,6 +61,7 @@ class Operation:
     watchdog_seconds: float | None = None  # restart after this long without progress
     card: str = "H100"  # as `card_named` takes it, for estimates. To require a card, set `resources.accelerator`
     utilisation: float = 0.241  # the share of the card's peak that estimates assume; the Marin team's run reached it
+    profile: bool = False  # each attempt traces a few of its first updates into its logs
 
     def __post_init__(self) -> None:
         splits = self.microbatch_tokens is None or is_count(self.microbatch_tokens)

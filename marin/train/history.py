@@ -1,14 +1,16 @@
-"""What a run has measured, and its two files: `run.json` (the run and its evaluations) and `metrics.jsonl`.
+"""What a run has measured, and its files: `run.json` (the run and its evaluations), `metrics.jsonl` and `speed.jsonl`.
 
-A training step's output and each of its checkpoints hold both files, for the whole run so far: a step that starts from
+A training step's output and each of its checkpoints hold these files, for the whole run so far: a step that starts from
 a checkpoint carries its history on. Rows are committed with the weights, so a restart neither loses nor doubles one.
+Timings have a file of their own so that the other two are the same whenever a run is repeated.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from marin.basics.stored import FORMAT, without_format
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 RUN_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
+SPEED_FILE = "speed.jsonl"  # runs of the first release have none
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,15 @@ class Metric:
     expert_imbalance: float | None  # None for a model without routed experts
     dropped: float | None
     lr: float
+
+
+@dataclass(frozen=True)
+class Speed:
+    """How fast the updates went since the row before, up to the `step`-th. Evaluations and saves are left out."""
+
+    step: int
+    tokens_per_second: float
+    utilisation: float | None  # the model's FLOPs as a share of the cards' peak; None on a CPU
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,7 @@ class Run:
     diverged_at: int | None = None
     name: str = field(default="", compare=False)
     config: dict[str, Any] = field(default_factory=dict, compare=False)
+    speeds: list[Speed] = field(default_factory=list, compare=False)
 
     def __repr__(self) -> str:
         outcome = f"at step {self.step:,} of {self.total_steps:,}"
@@ -109,6 +122,10 @@ class Run:
         if not self.finished:
             raise MarinError(f"The run is at step {self.step} of {self.total_steps}, so it has no final loss yet.")
         return self.evaluations[-1].loss
+
+    def copy(self) -> Run:
+        """The run as it stands, for a thread to write while training adds rows to this one."""
+        return replace(self, metrics=[*self.metrics], evaluations=[*self.evaluations], speeds=[*self.speeds])
 
     def row(self) -> dict[str, Any]:
         """The run as one row of a table. Until it has finished, its final losses are None."""
@@ -147,7 +164,8 @@ def run_from(summary: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> Run:
 
 def write_history(run: Run, folder: UPath) -> None:
     (folder / RUN_FILE).write_text(json.dumps(summary_of(run), indent=1))
-    (folder / METRICS_FILE).write_text("".join(json.dumps(vars(row)) + "\n" for row in run.metrics))
+    for name, rows in ((METRICS_FILE, run.metrics), (SPEED_FILE, run.speeds)):
+        (folder / name).write_text("".join(json.dumps(vars(row)) + "\n" for row in rows))
 
 
 def read_history(folder: UPath, *, metrics: bool = True) -> Run:
@@ -155,11 +173,14 @@ def read_history(folder: UPath, *, metrics: bool = True) -> Run:
     if not metrics:
         return run_from(summary, [])
     with (folder / METRICS_FILE).open("rb") as rows:  # a row at a time: a long run's file has 70 MB
-        return run_from(summary, map(json.loads, rows))
+        run = run_from(summary, map(json.loads, rows))
+    with contextlib.suppress(FileNotFoundError):
+        run.speeds = [Speed(**json.loads(row)) for row in (folder / SPEED_FILE).read_text().splitlines()]
+    return run
 
 
 def summary_of(run: Run) -> dict[str, Any]:
     """The content of `run.json`. The name and the config are in the store's records."""
-    fields = {name: value for name, value in vars(run).items() if name not in ("metrics", "name", "config")}
+    fields = {name: value for name, value in vars(run).items() if name not in ("metrics", "speeds", "name", "config")}
     lists = {"evaluations": [*map(asdict, run.evaluations)], "joins": [*map(asdict, run.joins)]}
     return {"format": FORMAT, **fields, **lists, "initial": run.initial and asdict(run.initial)}

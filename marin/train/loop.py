@@ -43,11 +43,13 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
             Monitor(config, ctx, run, tracking_id, logged_steps=run.step if tracking_id == inherited else 0) as monitor,
             join_ranks(config.operation, ctx),
             model_mesh(config.model, config.operation) as mesh,
+            Checkpointer(config, ctx, tracking_id, committed=monitor.saved) as checkpointer,
         ):
             state = load_state(config, origin, mesh) if origin else first_state(config, mesh)
             try:
-                _train(config, ctx, state, run, monitor, Checkpointer(config, ctx, tracking_id))
+                _train(config, ctx, state, run, monitor, checkpointer)
             except _DivergedError as error:  # every rank sees the same figures
+                checkpointer.finish()
                 if not config.may_diverge:
                     raise
                 run.diverged_at = error.step
@@ -70,8 +72,10 @@ def _train(
         ctx.allow(SLOW_SECONDS)
 
     steps = range(run.step + 1, config.stop_step + 1)
-    with batches_of(dataset, config.batch, sequences_of(config.legs, steps.start).start) as next_batch:
-        results = updates(config, state, next_batch)
+    with (
+        batches_of(dataset, config.batch, sequences_of(config.legs, steps.start).start) as next_batch,
+        monitor.watching(updates(config, state, next_batch)) as results,
+    ):
         for step, (state, figures) in zip(steps, results, strict=False):
             _require_finite(step, {name: figures[name] for name in ("loss", "grad_norm")})
             known: dict[str, Any] = {name: None if math.isnan(value) else value for name, value in figures.items()}
@@ -85,9 +89,11 @@ def _train(
             due, preempted = on_any_rank(checkpointer.is_due(step), ctx.preempted)
             if due or preempted:
                 checkpointer.save(state, run)
-                monitor.saved()
-            if preempted and step < config.stop_step:
-                raise Preempted
+            if preempted:
+                break
+    checkpointer.finish()
+    if run.step < config.stop_step:
+        raise Preempted
 
 
 def _evaluate(model: Network, held_out: dict[str, Windows], run: Run, tokens: int) -> Evaluation:
@@ -121,7 +127,7 @@ def _history(config: TrainConfig, ctx: Context, origin: UPath | None) -> Run:
     )
     if origin:
         earlier = read_history(origin)
-        run.metrics, run.initial = earlier.metrics, earlier.initial
+        run.metrics, run.speeds, run.initial = earlier.metrics, earlier.speeds, earlier.initial
         run.evaluations = [dataclasses.replace(row, progress=row.tokens / total_tokens) for row in earlier.evaluations]
         # A longer context lowers the loss by itself, which would flatter the run against the forecast.
         as_forecast = earlier.total_tokens == total_tokens and model.context == config.legs[0].context

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
+import statistics
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from types import TracebackType
 
 from marin import Context
 from marin.train.background import Errand
 from marin.train.config import SLOW_SECONDS, TrainConfig
-from marin.train.history import Run
+from marin.train.history import Run, Speed
 from marin.train.runs import write_live
+from marin.train.speed import profiled, timed, utilisation_of
 from marin.train.tracking import WandbLog
 
 _SECONDS_BETWEEN_REPORTS = 2.0  # a bucket allows one rewrite of an object a second
+_SECONDS_BETWEEN_ROWS = 600  # of the history's speeds, which also get a row at each evaluation
+PROFILE = "profile"  # a folder of the attempt's logs
 
 
 class Monitor:
@@ -25,7 +30,9 @@ class Monitor:
         self._saved_step = run.step
         self._reported_step = 0
         self._live = Errand("write the live rows")
-        self._timed: tuple[float, int] | None = None
+        self._since_report: list[float] = []  # the seconds that each update took
+        self._since_row: list[float] = []
+        self._reported_at = self._row_at = time.monotonic()
         self._speed: dict[str, float] = {}
 
     def __enter__(self) -> Monitor:
@@ -41,19 +48,43 @@ class Monitor:
         if self._wandb:
             self._wandb.close(failed=error is not None)
 
+    @contextmanager
+    def watching[T](self, results: Iterator[T]) -> Iterator[Iterator[T]]:
+        """The same results of updates, which are timed as they pass, and profiled if the operation asks for that."""
+
+        def counted(timings: Iterator[tuple[T, float]]) -> Iterator[T]:
+            for count, (result, seconds) in enumerate(timings):
+                if count:  # the first update includes compiling, and says nothing about speed
+                    self._since_report.append(seconds)
+                    self._since_row.append(seconds)
+                yield result
+
+        wanted = self._config.operation.profile and self._ctx.rank == 0
+        with closing(profiled(timed(results), self._ctx.logs / PROFILE) if wanted else timed(results)) as timings:
+            yield counted(timings)
+
     def stepped(self) -> None:
-        now, tokens = time.monotonic(), self._run.tokens
-        if self._timed is None:  # the first update includes compiling, and says nothing about speed
-            self._timed = now, tokens
-        elif now - self._timed[0] >= _SECONDS_BETWEEN_REPORTS:
-            self._speed = {"tokens_per_second": (tokens - self._timed[1]) / (now - self._timed[0])}
-            self._timed = now, tokens
+        """Call this after each update, once its rows are in the run."""
+        run, now = self._run, time.monotonic()
+        is_evaluated = bool(run.evaluations) and run.evaluations[-1].step == run.step
+        ends_row = is_evaluated or run.step == self._config.stop_step or now - self._row_at >= _SECONDS_BETWEEN_ROWS
+        if self._since_row and ends_row:
+            run.speeds.append(self._speed_of(self._since_row))
+            self._since_row, self._row_at = [], now
+        if not self._since_report:
+            self._reported_at = now
+        elif now - self._reported_at >= _SECONDS_BETWEEN_REPORTS:
             self._send_rows()
             self._write_live()
         self._show_progress()
 
-    def saved(self) -> None:
-        self._saved_step = self._run.step
+    def saved(self, step: int) -> None:
+        """The checkpoint of `step` is committed, so the live rows need only begin there."""
+        self._saved_step = step
+
+    def _speed_of(self, seconds: list[float]) -> Speed:
+        tokens_per_second = self._config.batch * self._config.model.context / statistics.fmean(seconds)
+        return Speed(self._run.step, tokens_per_second, utilisation_of(self._config, tokens_per_second))
 
     def _show_progress(self) -> None:
         config, run = self._config, self._run
@@ -61,12 +92,15 @@ class Monitor:
         self._ctx.progress(run.step - config.start_step, config.stop_step - config.start_step, **loss, **self._speed)
 
     def _send_rows(self) -> None:
+        if self._since_report:
+            speed = vars(self._speed_of(self._since_report))
+            self._speed = {name: value for name, value in speed.items() if name != "step" and value is not None}
+        self._since_report, self._reported_at = [], time.monotonic()
         if self._wandb:
             self._wandb.log_rows(self._run, after_step=self._reported_step, speed=self._speed)
         self._reported_step = self._run.step
 
     def _write_live(self) -> None:
         if self._ctx.rank == 0:
-            run, saved_step = self._run, self._saved_step
-            so_far = dataclasses.replace(run, metrics=[*run.metrics], evaluations=[*run.evaluations])
+            so_far, saved_step = self._run.copy(), self._saved_step
             self._live.start_if_idle(lambda: write_live(so_far, saved_step, self._ctx.logs))

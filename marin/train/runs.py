@@ -239,5 +239,6 @@ def _unfinished_run(store: Store, attempt: Attempt) -> Run:
         return run
     if run.step < saved.step:
         return saved
+    run.speeds = saved.speeds
     run.metrics = [*saved.metrics, *(row for row in run.metrics if row.step > saved.step)]
     return run

@@ -67,8 +67,10 @@ def train_with_stops(config, ctx):
         if ctx.rank == 1 and "loss" in figures:
             stage.note("update", attempt=ctx.attempt, step=done, loss=figures["loss"])
         if ctx.rank == 1 and done == STOPS.get(ctx.attempt):
-            stage.note(f"stop {ctx.attempt}", node=ray.get_runtime_context().get_node_id())
             ctx.allow(SLOW_SECONDS)
+            while f"step-{done // 5 * 5}" not in ctx.store.current(ctx.name).last.parts:  # saved in the background
+                time.sleep(0.1)
+            stage.note(f"stop {ctx.attempt}", node=ray.get_runtime_context().get_node_id())
             while not ctx.preempted:
                 time.sleep(0.1)
 

@@ -1,12 +1,13 @@
 """W&B, by reading its offline files back."""
 
+import gzip
 import json
 import socket
 
 import pytest
 
 from marin import ExecutorStep, run_steps
-from marin.train import Tracking, midtrain, pretrain, read_run
+from marin.train import Tracking, card_named, midtrain, pretrain, read_run
 from tests.train.wandb_files import logged
 
 pytestmark = pytest.mark.slow
@@ -62,3 +63,19 @@ def test_an_outage_does_not_stop_training(tiny, monkeypatch):
             monkeypatch.undo()
             wandb.teardown()
     assert [row["step"] for row in logged(tiny, step.name)[-1][1]] == list(range(1, 33))
+
+
+def test_a_run_records_its_speed_and_can_profile_a_few_updates(tiny, monkeypatch):
+    monkeypatch.setattr("marin.train.speed.card_in_use", lambda operation: card_named("H100"))
+    monkeypatch.setattr("marin.train.monitor._SECONDS_BETWEEN_REPORTS", 0)
+    step = pretrain("timed/pretrain", tiny.operated(tracking=Tracking(), profile=True), tiny.even, tiny.corpus.eval)
+    run = read_run(run_steps([step], prefix=tiny.prefix, backend="inline")[step])
+    assert [row.step for row in run.speeds] == [row.step for row in run.evaluations]
+    for row in run.speeds:
+        assert row.utilisation == pytest.approx(row.tokens_per_second * run.flops_per_token / 989e12)
+    [(_, rows, _)] = logged(tiny, step.name)
+    assert rows[-1]["train/tokens_per_second"] > rows[-1]["train/utilisation"] > 0
+
+    (trace,) = tiny.prefix.glob("timed/pretrain/*/1.logs/profile/plugins/profile/*/perfetto_trace.json.gz")
+    names = [event.get("name", "") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]]
+    assert any("update" in name for name in names)

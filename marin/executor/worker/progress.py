@@ -1,5 +1,6 @@
 """How far a running step has come."""
 
+import threading
 import time
 from typing import Any
 
@@ -11,6 +12,7 @@ class Progress:
         self._began = time.monotonic()
         self._advanced = self._began
         self._allowed_until = 0.0
+        self._allowed_for: threading.Thread | None = None
         self._first: tuple[float, float] | None = None
         self._under_way = False
         self._fields: dict[str, Any] = {}
@@ -28,11 +30,13 @@ class Progress:
         self._fields = self._fields | {"done": done, "total": total, "figures": figures, "seconds_left": left}
 
     def saved(self) -> None:
-        self._advanced, self._allowed_until = time.monotonic(), 0.0
+        self._advanced = time.monotonic()
+        if threading.current_thread() is self._allowed_for:  # a commit in the background ends no other thread's wait
+            self._allowed_until = 0.0
         self._fields = self._fields | {"saved_seconds": self._advanced - self._began}
 
     def allow(self, seconds: float) -> None:
-        self._allowed_until = time.monotonic() + seconds
+        self._allowed_until, self._allowed_for = time.monotonic() + seconds, threading.current_thread()
 
     @property
     def seconds_stalled(self) -> float:
