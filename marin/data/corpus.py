@@ -1,7 +1,7 @@
 """The data steps of an experiment, declared from a `DataSpec`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from marin import Input, source
 from marin.data.curation.duplicates import find_duplicates
@@ -44,8 +44,8 @@ class Corpus:
     @property
     def all_eval(self) -> dict[str, EvalSet]:
         """Every text and task, for `evaluate`."""
-        texts = {name: eval_set(name, tokens).data for name, tokens in self.eval.items()}
-        held_out = {name: EvalSet(text, overlap=self._overlap.get(name)) for name, text in texts.items()}
+        texts = {name: eval_set(name, tokens) for name, tokens in self.eval.items()}
+        held_out = {name: replace(text, overlap=self._overlap.get(name)) for name, text in texts.items()}
         return held_out | dict(self.extra_eval)
 
     @property
@@ -81,7 +81,8 @@ def prepare(spec: DataSpec, *, vocab_size: int = 1024, topics: int = 8, tokenize
     tokens, cells = {}, {}
     for name, origin in spec.sources.items():
         has_scores = isinstance(origin, Source) and origin.score_field is not None
-        tokens[name] = tokenize(f"data/{name}/tokenize", curated[name], tokenizer).output
+        special_tokens = isinstance(origin, Source) and origin.special_tokens
+        tokens[name] = tokenize(f"data/{name}/tokenize", curated[name], tokenizer, special_tokens=special_tokens).output
         cells[name] = sort_into_cells(f"data/{name}/sort", curated[name], tokens[name], labels, has_scores).output
 
     trained_on = tuple(curated[name] for name in sorted(curated))
@@ -92,7 +93,12 @@ def prepare(spec: DataSpec, *, vocab_size: int = 1024, topics: int = 8, tokenize
 
     scored_in_training = eval_texts or {name: held_out[name] for name in pretraining}
     scored_later = {name: text for name, text in held_out.items() if name not in pretraining} | extra_texts
-    extra_eval = {name: EvalSet(text, overlap=overlap.get(name)) for name, text in scored_later.items()}
+    scored = {**spec.sources, **spec.eval, **spec.extra_eval}  # a part that is held out has its source's name
+    special = {name for name, origin in scored.items() if isinstance(origin, Source) and origin.special_tokens}
+    extra_eval = {
+        name: EvalSet(text, overlap=overlap.get(name), special_tokens=name in special)
+        for name, text in scored_later.items()
+    }
     for group, origins, items in (("eval", spec.eval, tasks), ("extra_eval", spec.extra_eval, extra_tasks)):
         for name, task in origins.items():
             if isinstance(task, Task):
@@ -108,7 +114,7 @@ def prepare(spec: DataSpec, *, vocab_size: int = 1024, topics: int = 8, tokenize
         curated=curated,
         tokens=tokens,
         cells=cells,
-        eval=tokenize_evaluation("data/corpus/eval_tokens", scored_in_training, tokenizer),
+        eval=tokenize_evaluation("data/corpus/eval_tokens", scored_in_training, tokenizer, special),
         extra_eval=extra_eval,
         _overlap=overlap,
     )

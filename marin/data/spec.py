@@ -54,6 +54,7 @@ class Source:
     max_bad_records: int = 0
     max_document_megabytes: float = 16.0
     tokens: float | None = None  # the publisher's figure, for the plan
+    special_tokens: bool = False  # a special token's spelling becomes that token, as rendered chat needs
 
     def __post_init__(self) -> None:
         if not self.url.strip():

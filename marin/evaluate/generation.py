@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from marin.data.tokens.special import plain_tokenizer
 from marin.errors import MarinError
 from marin.evaluate.config import Sample, Sampling, check_prompt
 from marin.model.network import Network
@@ -44,6 +45,7 @@ class TextModel:
         self.context: int = network.shape.context
         self._mesh, self._bos_id, self._eos_id = mesh, bos_id, eos_id
         tokenizer.encode_special_tokens = True  # as in training, their spelling inside a document is plain text
+        self._plain = plain_tokenizer(tokenizer, (bos_id, eos_id))  # for vocabularies that reach them all the same
         # A network may have more rows than its tokenizer has tokens.
         self._allowed = np.isin(np.arange(network.shape.vocab_size), [*tokenizer.get_vocab().values()])
         self._allowed[bos_id] = bos_id == eos_id
@@ -51,7 +53,7 @@ class TextModel:
     def encode(self, text: str) -> list[int]:
         """The ids of a document that begins with `text`: the start marker, then the text's tokens."""
         check_prompt(text)
-        return [self._bos_id, *self.tokenizer.encode(text, add_special_tokens=False).ids]
+        return [self._bos_id, *self._plain.encode(text, add_special_tokens=False).ids]
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """[position, vocabulary] for one sequence of up to `context` ids."""

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from marin import Context, ExecutorStep, Input, unhashed
 from marin.basics.stored import read_stored, write_stored
 from marin.data import read_tokenizer
-from marin.data.tokens.tokenizer import load_tokenizer
+from marin.data.tokens.tokenizer import corrected_for_special_tokens, load_tokenizer
 from marin.errors import MarinError
 from marin.evaluate.config import Sample, Sampling, check_prompt
 from marin.model.levanter.declared import AnyModel
@@ -58,6 +58,7 @@ def sample(
     return ExecutorStep(name, write_samples, config, resources=operation.resources, version="1", watchdog=watchdog)
 
 
+@corrected_for_special_tokens(lambda config: [config.tokenizer])
 def write_samples(config: SampleConfig, ctx: Context) -> None:
     from marin.evaluate.generation import TextModel, continuations
     from marin.train.checkpoints import load_model

@@ -11,6 +11,7 @@ from marin.basics.stored import read_stored
 from marin.data.curation.overlap import read_overlap
 from marin.data.stored.arrays import read_array, write_array
 from marin.data.stored.shards import STATS, list_shards
+from marin.data.tasks.eval_sets import EvalSet
 from marin.data.tasks.step import read_prompts, read_shape
 from marin.data.tokens.encoder import Encoder, load_encoder
 from marin.data.tokens.tokenizer import TOKENIZER, read_tokenizer
@@ -47,11 +48,11 @@ def _score_subject(number: int, subject: Subject, config: EvaluateConfig, ctx: C
     ctx.allow(SLOW_SECONDS)
     with model_mesh(subject.model, config.operation) as mesh:
         model = load_model(subject.model, config.operation.kernels, subject.checkpoint.path, mesh)
-        scorer = Scorer(model, _encoder(subject), subject.context, progress)
         for name, given in config.sets.items():
             if part_name(number, name) in ctx.parts:
                 continue
             ctx.allow(SLOW_SECONDS)  # a cloze task compiles again
+            scorer = Scorer(model, _encoder(subject, given), subject.context, progress)
             rows = scorer.choices(given.data) if given.is_task else scorer.documents(given.data)
             if not given.is_task and not rows["tokens"].any():
                 raise MarinError(f"The set {name} is empty under the tokenizer of {subject.label}. Leave it out.")
@@ -62,8 +63,9 @@ def _score_subject(number: int, subject: Subject, config: EvaluateConfig, ctx: C
                     write_array(folder / ROWS_FILE, rows)
 
 
-def _encoder(subject: Subject) -> Encoder:
-    return load_encoder((subject.tokenizer.path / TOKENIZER).read_bytes(), read_tokenizer(subject.tokenizer))
+def _encoder(subject: Subject, given: EvalSet) -> Encoder:
+    saved = (subject.tokenizer.path / TOKENIZER).read_bytes()
+    return load_encoder(saved, read_tokenizer(subject.tokenizer), given.special_tokens)
 
 
 def _summary(number: int, subject: Subject, config: EvaluateConfig, ctx: Context) -> Scores:
@@ -79,7 +81,7 @@ def _summary(number: int, subject: Subject, config: EvaluateConfig, ctx: Context
         else:
             sets[name] = set_score(rows, seen)
             documents.append(rows)
-            if _encoder(subject).loses_text(list_shards(given.data)[0]):
+            if _encoder(subject, given).loses_text(list_shards(given.data)[0]):
                 ctx.warn(f"The tokenizer of {subject.label} loses some of {name}, which flatters its bits per byte.")
                 sets[name] = dataclasses.replace(sets[name], lossy=True)
     macro, micro = (macro_mean(list(sets.values())), micro_mean(documents)) if sets else (None, None)

@@ -9,6 +9,7 @@ from marin.basics.number_checks import is_count
 from marin.data import Source, Task
 from marin.data.spec import check_set_name
 from marin.data.tasks.eval_sets import EvalSet, eval_set
+from marin.data.tokens.tokenizer import corrected_for_special_tokens
 from marin.evaluate.config import EvaluateConfig, Subject
 from marin.train import Operation
 from marin.train.config import SLOW_SECONDS
@@ -18,6 +19,7 @@ from marin.train.models import Model, ModelLike, model_of
 OPEN_CONTEXT = 4096
 
 
+@corrected_for_special_tokens(lambda config: [subject.tokenizer for subject in config.subjects])
 def score_models(config: EvaluateConfig, ctx: Context) -> None:
     ctx.allow(SLOW_SECONDS)
     from marin.evaluate.scoring import score_all

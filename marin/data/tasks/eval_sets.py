@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from marin import Input
+from marin import Input, added
 from marin.data.reading.step import read
 from marin.data.spec import Source, Task
 from marin.data.tasks.step import prompts, read_task
@@ -17,6 +17,7 @@ class EvalSet:
     data: Input
     is_task: bool = False
     overlap: Input | None = None
+    special_tokens: bool = added(False)  # as in a `Source`
 
 
 def eval_set(folder: str, given: EvalSet | Source | Task | Input) -> EvalSet:
@@ -29,10 +30,12 @@ def eval_set(folder: str, given: EvalSet | Source | Task | Input) -> EvalSet:
     if isinstance(given, Task):
         return EvalSet(prompts(folder, given, read_task(f"{folder}/read", given).output).output, is_task=True)
     if isinstance(given, Source):
-        return EvalSet(read(f"{folder}/read", given).output)
+        return EvalSet(read(f"{folder}/read", given).output, special_tokens=given.special_tokens)
     if not isinstance(given, Input) or given.step is None:
         raise MarinError(
             f"{given!r} is no evaluation set. Pass corpus.all_eval, or a set's files as Source(url) or Task(url)."
         )
     config = given.step.config
-    return EvalSet(config.sets[given.subpath] if isinstance(config, TokenizeSetsConfig) else given)
+    if isinstance(config, TokenizeSetsConfig):
+        return EvalSet(config.sets[given.subpath], special_tokens=given.subpath in config.special_tokens)
+    return EvalSet(given)

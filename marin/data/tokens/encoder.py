@@ -1,11 +1,13 @@
 """Text to token ids: gigatoken where it agrees with `tokenizers` on a sample, and `tokenizers` where it does not."""
 
+import collections
 import functools
 import itertools
 import json
 import logging
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from unicodedata import normalize
 
 import gigatoken
@@ -14,16 +16,20 @@ from tokenizers import Tokenizer
 
 from marin.data.stored.arrays import offsets_of
 from marin.data.stored.documents import excerpt, read_batches
-from marin.data.stored.shards import Shard
+from marin.data.stored.shards import Shard, spread
 from marin.data.stored.token_cache import TokenDocuments
+from marin.data.tokens.special import Description, make_plain, special_spellings, spelling_of
 from marin.data.tokens.tokenizer import TokenizerInfo
 from marin.errors import MarinError
 
 logger = logging.getLogger(__name__)
 
-CHECKED_BYTES = 4000  # of each batch, and as much again of its text outside ASCII, where engines differ most
+# The engines are compared on this much of each batch, and on as much again of its text outside ASCII, where they are
+# likeliest to differ.
+CHECKED_BYTES = 4000
+_WATCHED_DOCUMENTS, _WATCHED_BYTES = 100, 400  # of each batch, and at each end of a document
 
-# Checked too, with the added tokens, since a sample of ordinary text might hold none of these.
+# They are also compared on these characters and on the added tokens, which a sample of ordinary text might lack.
 _RARE_TEXT = (
     "  It'S 1234567.89\t\r\n\n\x00 \x85\u2028\u00a0e\u0301 \ufb01 \u0130 \u6f22\u5b57 \U0001f642\u200d \ufeff\ufffd  "
 )
@@ -35,24 +41,54 @@ class EnginesDifferError(Exception):
     pass
 
 
-class Encoder:
-    def __init__(self, description: bytes, info: TokenizerInfo) -> None:
-        self._info = info
-        self._reference = Tokenizer.from_buffer(description)
-        self._reference.encode_special_tokens = True  # their spelling inside a document is plain text
-        self._fast = _load_fast(description)
-        added = self._reference.get_added_tokens_decoder().values()
-        self._probes = [text.encode() for text in (_RARE_TEXT, *(f"a{token.content} b" for token in added))]
+@dataclass
+class Spellings:
+    """Counts the spellings of special tokens in a sample of documents. Rendered chat has them at a document's ends."""
 
-    def encode(self, shard: Shard) -> tuple[TokenDocuments, str]:
-        """The shard's tokens, and the engine that made them. After one difference, the reference makes them all."""
+    pattern: re.Pattern[bytes]
+    documents: int = 0
+    affected: int = 0
+    found: collections.Counter[bytes] = field(default_factory=collections.Counter)
+
+    def watch(self, texts: list[bytes]) -> None:
+        for text in spread(texts, _WATCHED_DOCUMENTS):
+            ends = text[:_WATCHED_BYTES] + text[max(_WATCHED_BYTES, len(text) - _WATCHED_BYTES) :]
+            self.documents += 1
+            if found := self.pattern.findall(ends):
+                self.affected += 1
+                self.found.update(found)
+
+
+class Encoder:
+    """With `special_tokens`, the spelling of a special token becomes that token. Otherwise it stays text."""
+
+    def __init__(self, saved: bytes, info: TokenizerInfo, special_tokens: bool = False) -> None:
+        self._info, self._special_tokens = info, special_tokens
+        description = json.loads(saved)
+        self._markers = [spelling_of(description, number) for number in (info.bos_id, info.eos_id)]
+        spellings = sorted({*special_spellings(description), *self._markers} - {""}, reverse=True)
+        self._spellings = re.compile(b"|".join(re.escape(spelling.encode()) for spelling in spellings) or b"(?!)")
+        added = [token["content"] for token in description["added_tokens"]]
+        self._probes = [text.encode() for text in (_RARE_TEXT, *(f"a{spelling} b" for spelling in added))]
+
+        changed = make_plain(description, self._markers, special_tokens=special_tokens)
+        self._reference = Tokenizer.from_buffer(json.dumps(description).encode() if changed else saved)
+        self._reference.encode_special_tokens = not special_tokens  # true means that they are encoded as text
+        self._fast = _load_fast(description, special_tokens)
+
+    def spellings(self) -> Spellings:
+        """An empty count, for `encode` to fill."""
+        return Spellings(self._spellings)
+
+    def encode(self, shard: Shard, spellings: Spellings | None = None) -> tuple[TokenDocuments, str]:
+        """The shard's tokens, and the engine that made them. If the engines differ at all, `tokenizers` makes them."""
         if self._fast:
             try:
                 self._encode_fast(self._probes)
-                return self._encode_shard(shard, self._encode_fast), "gigatoken"
+                return self._encode_shard(shard, self._encode_fast, spellings), "gigatoken"
             except EnginesDifferError as error:
                 logger.warning("Using `tokenizers` for %s: %s", shard.path, error)
-        return self._encode_shard(shard, self._encode_reference), "tokenizers"
+        return self._encode_shard(shard, self._encode_reference, spellings), "tokenizers"
 
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """Each text's tokens after a BOS, and with no EOS."""
@@ -66,8 +102,14 @@ class Encoder:
         back = self._reference.decode_batch([row[1:].tolist() for row in self.encode_texts(texts)], False)
         return any(normalize("NFC", a).strip() != normalize("NFC", b).strip() for a, b in zip(texts, back, strict=True))
 
-    def _encode_shard(self, shard: Shard, engine: Callable[[list[bytes]], Encoded]) -> TokenDocuments:
-        batches = [(*self._mark(batch.texts, engine(batch.texts)), batch.sizes) for batch in read_batches(shard)]
+    def _encode_shard(
+        self, shard: Shard, engine: Callable[[list[bytes]], Encoded], spellings: Spellings | None
+    ) -> TokenDocuments:
+        batches = []
+        for batch in read_batches(shard):
+            batches.append((*self._mark(batch.texts, engine(batch.texts)), batch.sizes))
+            if spellings:
+                spellings.watch(batch.texts)
         tokens, counts, sizes = map(np.concatenate, zip(*batches, strict=True))
         return TokenDocuments(tokens, offsets_of(counts), sizes)
 
@@ -88,11 +130,12 @@ class Encoder:
         return ids[:end], counts[: len(texts)]
 
     def _mark(self, texts: list[bytes], encoded: Encoded) -> Encoded:
-        """Put BOS and EOS around each document, and see that they occur nowhere else."""
+        """Put BOS and EOS around each document."""
         ids, counts = encoded
-        if self._is_marker(ids).any():
-            rows = np.split(ids, offsets_of(counts)[1:-1])
-            rows = [self._respell(t) if self._is_marker(row).any() else row for t, row in zip(texts, rows, strict=True)]
+        if len(inside := np.flatnonzero((ids == self._info.bos_id) | (ids == self._info.eos_id))):
+            if not self._special_tokens:
+                raise self._reachable_marker(texts[np.searchsorted(offsets_of(counts), inside[0], "right") - 1])
+            rows = [self._without_markers(row) for row in np.split(ids, offsets_of(counts)[1:-1])]
             ids, counts = np.concatenate(rows), np.array([len(row) for row in rows])
         offsets = offsets_of(counts + 2)
         tokens, is_text = np.empty(offsets[-1], np.int32), np.ones(offsets[-1], bool)
@@ -100,23 +143,21 @@ class Encoder:
         tokens[is_text], tokens[offsets[:-1]], tokens[offsets[1:] - 1] = ids, self._info.bos_id, self._info.eos_id
         return tokens, counts + 2
 
-    def _is_marker(self, ids: np.ndarray) -> np.ndarray:
-        return (ids == self._info.bos_id) | (ids == self._info.eos_id)
+    def _without_markers(self, row: np.ndarray) -> np.ndarray:
+        """A document that spells its own BOS or EOS does not get a second one."""
+        row = row[1:] if len(row) and row[0] == self._info.bos_id else row
+        return row[:-1] if len(row) and row[-1] == self._info.eos_id else row
 
-    def _respell(self, text: bytes) -> np.ndarray:
-        """Some vocabularies reach a marker from its spelling all the same. Cutting the spelling in two prevents it."""
-        markers = [self._reference.id_to_token(number) for number in (self._info.bos_id, self._info.eos_id)]
-        within = "|".join(f"(?<={re.escape(marker[0])})(?={re.escape(marker[1:])})" for marker in markers)
-        ids, _ = self._encode_reference([piece.encode() for piece in re.split(within, text.decode(), flags=re.I)])
-        if self._is_marker(ids).any():
-            raise MarinError(
-                f"The tokenizer turns ordinary text into {markers[0]!r} or {markers[1]!r}, which mark documents. "
-                f"Choose others as `bos_token` and `eos_token`. The document starts: {excerpt(text)[:80]!r}"
-            )
-        return ids
+    def _reachable_marker(self, text: bytes) -> MarinError:
+        """A marker that is a single character, or the unknown token, cannot be put out of reach."""
+        return MarinError(
+            f"The tokenizer turns ordinary text into {' or '.join(map(repr, self._markers))}, which mark "
+            f"documents. Choose others as `bos_token` and `eos_token`. The document starts: {excerpt(text)[:80]!r}"
+        )
 
 
 def _samples(texts: list[bytes]) -> Iterator[bytes]:
+    """Short pieces: the starts of the first texts, and of the last ones the place where they leave ASCII."""
     for candidates in (texts, (text for text in reversed(texts) if not text.isascii())):
         left = CHECKED_BYTES
         for text in candidates:
@@ -128,10 +169,9 @@ def _samples(texts: list[bytes]) -> Iterator[bytes]:
                 break
 
 
-def _load_fast(description: bytes) -> gigatoken.Tokenizer | None:
-    plain = json.loads(description)
-    plain["added_tokens"] = [token for token in plain["added_tokens"] if not token["special"]]
-    plain["post_processor"] = None
+def _load_fast(description: Description, special_tokens: bool) -> gigatoken.Tokenizer | None:
+    sought = [token for token in description["added_tokens"] if special_tokens or not token["special"]]
+    plain = description | {"added_tokens": sought, "post_processor": None}
     try:
         return gigatoken.Tokenizer.from_json(json.dumps(plain))
     except Exception as error:  # it has no one exception for "unsupported"
@@ -139,7 +179,7 @@ def _load_fast(description: bytes) -> gigatoken.Tokenizer | None:
         return None
 
 
-@functools.lru_cache(maxsize=1)
-def load_encoder(description: bytes, info: TokenizerInfo) -> Encoder:
-    """A worker's shards share one encoder: a large vocabulary takes a second to load."""
-    return Encoder(description, info)
+@functools.lru_cache(maxsize=2)
+def load_encoder(saved: bytes, info: TokenizerInfo, special_tokens: bool = False) -> Encoder:
+    """A worker's shards share one encoder, since a large vocabulary takes a second to load."""
+    return Encoder(saved, info, special_tokens)

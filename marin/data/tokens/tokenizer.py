@@ -2,14 +2,16 @@
 
 import glob
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from marin import Context, ExecutorStep, Input, added, source
+from marin import Context, ExecutorStep, Input, added, source, unhashed
 from marin.data.stored.shards import list_shards, read_json, write_json
+from marin.data.tokens.special import Description, mark_special, reachable_specials
 from marin.errors import MarinError
+from marin.executor.planning.corrections import corrected
 from marin.executor.store.storage import absolute, to_path
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ class CopyTokenizerConfig:
     bos_token: str | None
     eos_token: str | None
     padded: bool = added(False)  # `vocab_size` is a model's, which may have rows to spare
+    known_plain: bool = unhashed(False)  # the plan saw a tokenizer that is not random and reaches no special token
 
 
 def read_tokenizer(result: Input) -> TokenizerInfo:
@@ -57,6 +60,7 @@ def read_tokenizer(result: Input) -> TokenizerInfo:
 
 
 def load_tokenizer(result: Input) -> "Tokenizer":
+    """The tokenizer as it is stored, for decoding and for exports. To encode text, pass it to `plain_tokenizer`."""
     from tokenizers import Tokenizer
 
     return Tokenizer.from_buffer((result.path / TOKENIZER).read_bytes())
@@ -85,6 +89,18 @@ def train_bpe(config: TrainTokenizerConfig, ctx: Context) -> None:
     _save(tokenizer, TokenizerInfo(config.vocab_size, bos_id=0, eos_id=1), ctx)
 
 
+def corrected_for_special_tokens[F](tokenizers: Callable[[Any], Iterable[Input]] | None = None) -> Callable[[F], F]:
+    """The correction for a step that encodes text. `tokenizers` finds them in its config, unless it copies one."""
+
+    def affects(stored: Any) -> bool:
+        steps = [result.step for result in tokenizers(stored.config)] if tokenizers else []
+        configs = [step.config for step in steps if step] if tokenizers else [stored.config]
+        return any(isinstance(config, CopyTokenizerConfig) and not config.known_plain for config in configs)
+
+    return corrected("plain-tokens", "a tokenizer could be random, or read text as special tokens", affects=affects)
+
+
+@corrected_for_special_tokens()
 def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
     from tokenizers import Tokenizer
 
@@ -94,7 +110,15 @@ def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
     else:
         label, find = str(config.name), lambda name: hub_file(str(config.name), name, optional=name in _SETTINGS)
     description = _description(find(TOKENIZER), label)
+    settings: dict[str, Any] = {}
+    for file in filter(None, map(find, _SETTINGS)):
+        try:
+            settings |= {key: value for key, value in json.loads(file.read_bytes()).items() if value is not None}
+        except (ValueError, AttributeError, RecursionError):
+            raise MarinError(f"The {file.name} of {label} is not a JSON object. Download it again.") from None
     try:
+        mark_special(description, settings)
+        description["model"].pop("dropout", None)  # BPE's, which gives other tokens each time
         tokenizer = Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # the library raises nothing more specific
         raise MarinError(f"The tokenizer.json of {label} cannot be loaded: {error}") from None
@@ -106,12 +130,6 @@ def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
     if size != config.vocab_size and not config.padded:
         raise MarinError(f"`vocab_size` is {config.vocab_size}, but {label} has {size} tokens. Set it to {size}.")
 
-    settings: dict[str, Any] = {}
-    for file in filter(None, map(find, _SETTINGS)):
-        try:
-            settings |= {key: value for key, value in json.loads(file.read_bytes()).items() if value is not None}
-        except (ValueError, AttributeError, RecursionError):
-            raise MarinError(f"The {file.name} of {label} is not a JSON object. Download it again.") from None
     eos_id = _marker_id(tokenizer, "eos", config.eos_token, settings)
     if eos_id is None:
         raise MarinError(f"{label} does not say which token ends a document. Name it as `eos_token` in the data file.")
@@ -122,6 +140,7 @@ def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
 
 
 def _marker_id(tokenizer: "Tokenizer", marker: str, stated: str | None, settings: dict[str, Any]) -> int | None:
+    """The id of BOS or EOS: the token that the user states, else the one in the settings, else one of a usual name."""
     token = stated or settings.get(f"{marker}_token")
     if token:
         token = token["content"] if isinstance(token, dict) else token
@@ -145,7 +164,7 @@ def is_folder(model: str) -> bool:
 
 
 def folder_files(folder: str, suffix: str) -> Input:
-    """A `*` or `[` in the folder's own name is no wildcard, which would take in its neighbours' files."""
+    """The folder's files with this ending. A `*` or `[` in the folder's own name is not taken for a wildcard."""
     return source(f"{glob.escape(absolute(folder))}/*{suffix}")
 
 
@@ -171,7 +190,7 @@ def hub_file(
         )
     except hub.errors.RemoteEntryNotFoundError:
         return None
-    except Exception as error:  # offline, refused or misspelt: the hub's client has no common base for these
+    except Exception as error:  # the hub's client has no one exception for offline, refused and misspelt
         if optional and isinstance(error, hub.errors.LocalEntryNotFoundError):
             return None
         raise MarinError(
@@ -181,7 +200,7 @@ def hub_file(
         ) from error
 
 
-def _description(file: Any, label: str) -> dict[str, Any]:
+def _description(file: Any, label: str) -> Description:
     if file is None or not file.exists():
         raise MarinError(f"{label} has no tokenizer.json. transformers' `save_pretrained` writes one.")
     try:
@@ -192,10 +211,19 @@ def _description(file: Any, label: str) -> dict[str, Any]:
     return description
 
 
-def _vocab_size(description: dict[str, Any]) -> int:
+def _vocab_size(description: Description) -> int:
     vocabulary = description["model"]["vocab"]
     ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
     return 1 + max([*ids, *(token["id"] for token in description.get("added_tokens") or ())])
+
+
+def _is_plain(description: Description) -> bool:
+    """Whether every release has encoded text with it in the same way."""
+    try:
+        has_others = not all(token["special"] for token in description.get("added_tokens") or ())
+        return not (description["model"].get("dropout") or has_others or reachable_specials(description))
+    except (LookupError, TypeError, ValueError):  # the step says what is wrong with the file
+        return False
 
 
 def train_tokenizer(name: str, sources: tuple[Input, ...], vocab_size: int) -> ExecutorStep:
@@ -207,13 +235,14 @@ def existing_tokenizer(
     name: str, location: str, vocab_size: int | None = None, bos_token: str | None = None, eos_token: str | None = None
 ) -> ExecutorStep:
     """A step that copies a tokenizer into the store. Without `vocab_size`, it is looked at now to learn that."""
-    if is_folder(location):
-        folder = location.removesuffix(TOKENIZER).rstrip("/") or "."
-        size = vocab_size or _vocab_size(_description(to_path(folder) / TOKENIZER, folder))
-        config = CopyTokenizerConfig(None, folder_files(folder, ".json"), size, bos_token, eos_token)
-    else:
-        size = vocab_size or _vocab_size(_description(hub_file(location, TOKENIZER, cached_first=True), location))
-        config = CopyTokenizerConfig(location, None, size, bos_token, eos_token)
+    folder = (location.removesuffix(TOKENIZER).rstrip("/") or ".") if is_folder(location) else None
+    known_plain = False
+    if not vocab_size:
+        file = to_path(folder) / TOKENIZER if folder else hub_file(location, TOKENIZER, cached_first=True)
+        description = _description(file, folder or location)
+        vocab_size, known_plain = _vocab_size(description), _is_plain(description) and not (bos_token or eos_token)
+    origin = (None, folder_files(folder, ".json")) if folder else (location, None)
+    config = CopyTokenizerConfig(*origin, vocab_size, bos_token, eos_token, known_plain=known_plain)
     return ExecutorStep(name, copy_tokenizer, config, version="1")
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from marin.data.curation.words import Words
 from marin.data.spec import Embedder
+from marin.data.tokens.special import plain_tokenizer
 from marin.data.tokens.tokenizer import TOKENIZER, hub_file
 from marin.errors import MarinError
 
@@ -50,7 +51,7 @@ def _sentence_encoder(model: str) -> Embedder:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # a task has one core
     session = onnxruntime.InferenceSession(_model_file(model, "onnx/model.onnx"), options)
-    tokenizer = Tokenizer.from_file(_model_file(model, TOKENIZER))
+    tokenizer = plain_tokenizer(Tokenizer.from_file(_model_file(model, TOKENIZER)))
     tokenizer.enable_truncation(MODEL_TOKENS)
     tokenizer.enable_padding()
 

@@ -76,10 +76,9 @@ def test_documents_get_the_reference_ids_between_one_bos_and_one_eos(tmp_path, k
 def test_a_fast_engine_that_differs_is_not_used(tmp_path, monkeypatch):
     load_fast = encoder._load_fast
 
-    def with_fewer_merges(description):
-        changed = json.loads(description)
-        changed["model"]["merges"] = changed["model"]["merges"][:5]
-        return load_fast(json.dumps(changed))
+    def with_fewer_merges(description, special_tokens):
+        description["model"]["merges"] = description["model"]["merges"][:5]
+        return load_fast(description, special_tokens)
 
     monkeypatch.setattr(encoder, "_load_fast", with_fewer_merges)
     monkeypatch.setattr(encoder, "load_encoder", encoder.Encoder)
