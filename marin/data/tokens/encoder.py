@@ -122,7 +122,8 @@ class Encoder:
         assert self._fast is not None
         samples = list(_samples(texts))
         layout = self._fast.encode_batch(texts + samples, parallel=False).layout
-        ids, offsets = layout.content.data.astype(np.int32), layout.offsets.data
+        assert layout.content.data.itemsize == 4
+        ids, offsets = layout.content.data.view(np.int32), layout.offsets.data
         end, counts = offsets[len(texts)], np.diff(offsets)
         expected_ids, expected_counts = self._encode_reference(samples)
         if not (np.array_equal(ids[end:], expected_ids) and np.array_equal(counts[len(texts) :], expected_counts)):
@@ -170,6 +171,8 @@ def _samples(texts: list[bytes]) -> Iterator[bytes]:
 
 
 def _load_fast(description: Description, special_tokens: bool) -> gigatoken.Tokenizer | None:
+    if "merges" not in description["model"]:  # gigatoken has only BPE
+        return None
     sought = [token for token in description["added_tokens"] if special_tokens or not token["special"]]
     plain = description | {"added_tokens": sought, "post_processor": None}
     try:

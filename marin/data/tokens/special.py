@@ -52,9 +52,10 @@ def reachable_specials(description: Description, markers: Collection[str] = ()) 
     `tokenizers` can be told not to look for added tokens, but that does not take them out of the vocabulary. `markers`
     are BOS and EOS, which count as special whatever the description says.
     """
-    model, vocabulary = description["model"], _vocabulary(description)
+    model = description["model"]
     unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
-    specials = {name for name in (*special_spellings(description), *markers, unknown) if name in vocabulary}
+    vocabulary = model["vocab"] if isinstance(model["vocab"], dict) else [piece for piece, _ in model["vocab"]]
+    specials = {*special_spellings(description), *markers, unknown}.intersection(vocabulary)
     if "merges" not in model:
         return {name for name in specials if len(name) > 1 or name not in markers}
     # BPE reaches a longer token only by merging two others. A single character has no other spelling, so it stays.
@@ -92,8 +93,8 @@ def _rename(model: dict[str, Any], names: dict[str, str]) -> None:
     if isinstance(model["vocab"], dict):
         model["vocab"].update({new: model["vocab"].pop(old) for old, new in names.items()})
     else:
-        for entry in model["vocab"]:
-            entry[0] = names.get(entry[0], entry[0])
+        for entry in (entry for entry in model["vocab"] if entry[0] in names):
+            entry[0] = names[entry[0]]
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
     if "merges" in model:
