@@ -1,14 +1,21 @@
 """What Marin sets for tensorstore, which reaches buckets with a client of its own and not through fsspec."""
 
+import math
 import os
+from typing import Any
 
 import fsspec.config
 from upath import UPath
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.overrides.loopback import storage_options
 
 _BUCKET_DRIVERS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}
+_LONGEST_PAUSE_SECONDS = 10
+
+# It has no timeout otherwise.
+os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", f"{outages.SILENCE_SECONDS:.0f}")
 
 
 def follow_emulator() -> None:
@@ -22,7 +29,7 @@ def follow_emulator() -> None:
         os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "emulator")
 
 
-def kvstore_of(folder: UPath) -> dict[str, str]:
+def kvstore_of(folder: UPath) -> dict[str, Any]:
     """How tensorstore names a folder of the store."""
     if folder.protocol in ("", "file", "local"):
         return {"driver": "file", "path": f"{folder.path}/"}
@@ -30,4 +37,8 @@ def kvstore_of(folder: UPath) -> dict[str, str]:
         raise MarinError(f"Arrays cannot be read from {folder.protocol}://. Use a folder or a bucket as --prefix.")
     follow_emulator()
     bucket, _, path = folder.path.partition("/")
-    return {"driver": _BUCKET_DRIVERS[folder.protocol], "bucket": bucket, "path": f"{path}/"}
+    driver = _BUCKET_DRIVERS[folder.protocol]
+    # It repeats requests by itself, by default for a quarter of an hour. The first four pauses are shorter.
+    tries = 4 + math.ceil(outages.outage_seconds() / _LONGEST_PAUSE_SECONDS)
+    retries = {"max_retries": tries, "initial_delay": "1s", "max_delay": f"{_LONGEST_PAUSE_SECONDS}s"}
+    return {"driver": driver, "bucket": bucket, "path": f"{path}/", f"{driver}_request_retries": retries}

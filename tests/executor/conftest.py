@@ -2,6 +2,7 @@ import pytest
 
 from tests.executor.drivers import Drivers
 from tests.executor.stories import Stage
+from tests.faulty_proxy import FaultyProxy, serving
 
 
 @pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.slow)])
@@ -19,3 +20,11 @@ def drivers(tmp_path, stage):
     started = Drivers(tmp_path, stage)
     yield started
     started.kill_all()
+
+
+@pytest.fixture
+def proxy(gcs_prefix, gcs_emulator, monkeypatch):
+    """In front of the emulator, for this process and those that it starts."""
+    with serving(FaultyProxy(gcs_emulator)) as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        yield server

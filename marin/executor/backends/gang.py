@@ -15,11 +15,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from marin.basics import outages
 from marin.executor.backends import placement
 from marin.executor.backends.ray_setup import draining_nodes
 from marin.executor.backends.ray_tasks import Setting, crash_cause, require_visible_store
 from marin.executor.store.entry import Entry
 from marin.executor.store.records import Status
+from marin.executor.store.storage import rely_on
 from marin.executor.worker.context import Rank, run_shards_here
 from marin.executor.worker.job import Ending, Job
 from marin.executor.worker.lease import claim
@@ -61,6 +63,7 @@ class Supervisor:
 
     def _supervise(self, job: Job, packed: bytes, setting: Setting) -> None:
         require_visible_store(job)
+        rely_on([job.prefix])
         while lease := claim(job):
             self._gang = gang = Gang(job, packed, setting)
             lease.keep_alive(gang.beat_fields, gang.stop)
@@ -90,7 +93,7 @@ class Gang:
         self._setting = setting
         self._waiting_for: str | None = None
         self._placed_at: float | None = None
-        self._advanced_at = 0.0
+        self._advanced_at = 0.0  # by the clock that stands still during outages
         self._heard_at: dict[int, float] = {}
         self._leader_fields: dict[str, Any] = {}
         self._noticed = False
@@ -108,9 +111,9 @@ class Gang:
             return False
         now, fields = time.monotonic(), report.beat_fields
         if report.rank not in self._heard_at:
-            self._advanced_at = now
+            self._advanced_at = outages.working_clock()
         self._heard_at[report.rank] = now
-        self._advanced_at = max(self._advanced_at, now - report.seconds_stalled)
+        self._advanced_at = max(self._advanced_at, outages.working_clock() - report.seconds_stalled)
         self._noticed = self._noticed or report.preempted
         if report.rank == 0:
             if "saved_seconds" in fields:  # the rank's clock started later than ours
@@ -136,7 +139,7 @@ class Gang:
 
     def _run_ranks(self, groups: list[PlacementGroup], cleanup: contextlib.ExitStack) -> Ending | None:
         job, needs = self._job, self._job.resources
-        self._placed_at = self._advanced_at = time.monotonic()
+        self._placed_at, self._advanced_at = time.monotonic(), outages.working_clock()
         ranks = [
             RankWorker.options(  # type: ignore[attr-defined]
                 num_cpus=needs.cpu,
@@ -199,7 +202,7 @@ class Gang:
         if limit is None or not ranks:
             return None
         starting = len(self._heard_at) < self._job.resources.nodes
-        if now - self._advanced_at > (max(limit, _START_SECONDS) if starting else limit):
+        if outages.working_clock() - self._advanced_at > (max(limit, _START_SECONDS) if starting else limit):
             quietest = min(ranks, key=lambda rank: self._heard_at.get(rank, 0))
             silent = now - self._heard_at.get(quietest, 0) > limit / 2
             return Ending("lost", stalled_cause(limit) + f", and rank {quietest} stopped answering" * silent)
@@ -229,6 +232,7 @@ class RankWorker:
         self, job: Job, packed: bytes, setting: Setting, rank: int, coordinator: str | None, supervisor: Any
     ) -> Ending:
         require_visible_store(job)
+        rely_on(job.places)
         # An actor keeps its cores while it waits, so shards on other workers could starve.
         call = Call(job, Rank(rank, job.resources.nodes, coordinator), run_shards_here, may_exit=True)
 

@@ -15,11 +15,13 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.backends import capacity
 from marin.executor.backends.ray_setup import can_grow
 from marin.executor.step import Resources
 from marin.executor.store.content import Manifest
+from marin.executor.store.storage import rely_on
 from marin.executor.worker import logs
 from marin.executor.worker.context import Finished, ShardFunction, fill_part
 from marin.executor.worker.job import Job
@@ -87,7 +89,10 @@ def attempt_task(job: Job, packed: bytes, setting: Setting) -> None:
     run_attempt(job, unpack, functools.partial(run_shards_on_ray, setting), in_driver=False)
 
 
-def _shard(name: str, packed: bytes, url: str, logs_url: str, gpu: float, setting: Setting) -> Manifest:
+def _shard(
+    name: str, packed: bytes, url: str, logs_url: str, gpu: float, setting: Setting, places: frozenset[str]
+) -> Manifest:
+    rely_on(places)
     with logs.capture(logs_url, f"part-{name}"):
         try:
             fn, argument = setting.unpack(packed, gpu=gpu)
@@ -128,7 +133,7 @@ def run_shards_on_ray(
                 name = pending.popleft()
                 folder = parts.begin(name)
                 shard = name, pack(fn, arguments[name]), parts.url(folder), f"{job.url}.logs", needs.gpu, setting
-                running[task.remote(*shard)] = name, folder
+                running[task.remote(*shard, outages.known_places())] = name, folder
             ray.wait(list(running))
             finished: Finished = {}
             failure: BaseException | None = None

@@ -91,6 +91,8 @@ def progress_text(beat: Beat | None, *, bar: bool = False) -> str:
     if beat.waiting_for:
         return f"queued: waits for {beat.waiting_for}"
     words = [duration(beat.seconds)]
+    if beat.outage:
+        words.append(f"waiting for {beat.outage}")
     if beat.done is not None and beat.total:
         filled = round(_BAR_WIDTH * min(max(beat.done / beat.total, 0), 1))
         words += ["━" * filled + "·" * (_BAR_WIDTH - filled)] * bar + [f"{quantity(beat.done)}/{quantity(beat.total)}"]
@@ -208,7 +210,7 @@ class Display:
     def _print_progress(self) -> None:
         now = time.monotonic()
         for node, row in self._rows.items():
-            stage = (row.beat.waiting_for, row.beat.done is None) if row.beat else None
+            stage = (row.beat.waiting_for, row.beat.outage, row.beat.done is None) if row.beat else None
             if row.beat and (stage != row.printed_stage or now - row.printed_at >= _PIPE_SECONDS):
                 row.printed_at, row.printed_stage = now, stage
                 self.say(f"{'running':<8} {node.name}  {progress_text(row.beat)}{'  (elsewhere)' * row.elsewhere}")

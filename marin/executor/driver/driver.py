@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TextIO
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.backends.backend import Backend, InlineBackend
 from marin.executor.backends.ray_setup import connected
@@ -26,7 +26,7 @@ from marin.executor.planning.reasons import explain
 from marin.executor.step import ExecutorStep
 from marin.executor.store.store import Store
 from marin.executor.worker.shipping import Snapshot, loaded_user_modules
-from marin.executor.worker.stopping import handling
+from marin.executor.worker.stopping import interruptible
 
 BACKENDS = ("ray", "inline")
 
@@ -55,7 +55,9 @@ def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) ->
     origin = Origin.of_this_process(settings.scale, steps, settings.run_only)
     with contextlib.ExitStack() as closing:
         display = closing.enter_context(contextlib.closing(Display(stream)))
-        closing.enter_context(handling(signal.SIGTERM, _interrupt))
+        closing.enter_context(outages.starting_afresh())
+        closing.enter_context(outages.announcing(display.say))
+        closing.enter_context(interruptible())
         try:
             plan = _agreed_plan(steps, settings, store, origin, display)
             if settings.dry_run:
@@ -63,13 +65,11 @@ def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) ->
             backend = _lazy_backend(plan, settings, display, closing)
             _require_room(plan, backend)
             journal = Journal(plan, origin)
+        except outages.Refused:
+            raise
         except OSError as error:
             raise MarinError(f"Cannot use the store {store.prefix}: {error}") from error
         return _run(plan, journal, display, backend)
-
-
-def _interrupt() -> None:
-    raise KeyboardInterrupt
 
 
 def _agreed_plan(steps: list[ExecutorStep], settings: Settings, store: Store, origin: Origin, display: Display) -> Plan:
@@ -171,7 +171,7 @@ def _run(plan: Plan, journal: Journal, display: Display, backend: Callable[[], B
                 display.say(f"{name} goes on. The same command attaches to it again, and `marin cancel` stops it.")
         raise
     finally:
-        with contextlib.suppress(OSError):  # such as a full disk, which a step has already reported
+        with contextlib.suppress(OSError, outages.Outage):  # such as a full disk, which a step has already reported
             journal.flush(status)
     if outcome.states != planned:
         display.say(tally(plan.nodes))

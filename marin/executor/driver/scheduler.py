@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.backends.backend import Backend, Report
 from marin.executor.driver.dispatch import Dispatcher
@@ -26,6 +27,7 @@ from marin.executor.worker.worker import close_interrupted
 
 # After a longer gap between two looks, the bucket may have been down for the owner too, so the count starts again.
 _LONGEST_GAP_SECONDS = 20
+_RECOVERY_SECONDS = 20  # what an owner gets besides its lease, after an outage, for a request that still hangs
 
 
 class Scheduler:
@@ -203,7 +205,7 @@ class Scheduler:
         if last.end is None and last.start.launch == report.job.launch:
             if report.error:
                 self._fail(node, report.error, last)
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, outages.Outage):
                     last.close("failed", report.error)
                 return
             last.close("lost", report.crash or "its worker did not end it")
@@ -301,6 +303,7 @@ class LeaseWatch:
     def __init__(self) -> None:
         self._seen: tuple[int, int] | None = None
         self._first_seen = self._last_look = time.monotonic()
+        self._waited = outages.seconds_waited()
 
     def close_if_lost(self, attempt: Attempt) -> bool:
         seen = attempt.number, attempt.beat.sequence if attempt.beat else 0
@@ -310,6 +313,9 @@ class LeaseWatch:
         self._last_look = time.monotonic()
         if seen != self._seen or blind:
             self._seen, self._first_seen, silent = seen, self._last_look, 0.0
+        waited, self._waited = outages.seconds_waited() - self._waited, outages.seconds_waited()
+        if waited > 1:
+            self._first_seen, silent = self._last_look + _RECOVERY_SECONDS, 0.0
         if attempt.known_dead:
             attempt.close("lost", "its process or its driver died")
         elif silent > attempt.start.lease:

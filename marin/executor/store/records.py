@@ -59,6 +59,7 @@ class Beat:
     total: float | None = None
     figures: dict = field(default_factory=dict)
     seconds_left: float | None = None
+    outage: str | None = None  # what the step is waiting for, while a store or a source is down
     saved_seconds: float = 0.0  # `seconds` when the last part was committed
 
 

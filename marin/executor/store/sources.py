@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from marin.basics.outages import Refused
 from marin.errors import MarinError
 from marin.executor.store.content import Content, Manifest, differing_files, join
 from marin.executor.store.redaction import redact_url
@@ -43,6 +44,8 @@ def _scan(url: str) -> tuple[str, dict[str, FileInfo]]:
             base = url[: url.rindex("/", 0, wildcard.start())]
             if files := {path[len(base) + 1 :]: info for path, info in storage.glob(url).items()}:
                 return base, files
+    except Refused:
+        raise
     except OSError as error:
         raise MarinError(f"Cannot read the source {redact_url(url)}: {redact_url(str(error))}") from error
     problem = "matches no file" if wildcard else "does not exist, or holds no file"

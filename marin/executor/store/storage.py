@@ -5,13 +5,14 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from marin.errors import MarinError
+from marin.basics import outages
 from marin.overrides import loopback
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 REWRITE_SECONDS = 1.1  # GCS refuses more than one write a second to an object
 _REQUESTS_AT_ONCE = 64
-_OUTAGE_PAUSES = (1, 4, *[15] * 13)  # each well within a lease. gcsfs has already retried when we see an error
+_ITEMS_AT_ONCE = 4096
 _CHUNK = 1 << 20
 
 
@@ -46,6 +47,14 @@ def to_path(url: str) -> UPath:
     from upath import UPath
 
     return UPath(url) if is_local(url) else UPath(url, **_bucket_options(url.split("://")[0]))
+
+
+def rely_on(urls: Iterable[str]) -> None:
+    """In a worker: the plan has reached these places, so an outage is waited out from the first request on."""
+    for url in urls:
+        if not is_local(url):
+            _bucket_options(url.split("://")[0])
+            outages.rely_on([url])
 
 
 def storage_for(url: str) -> Disk | Bucket:
@@ -139,7 +148,10 @@ class Disk:
 
     def files(self, folder: str) -> dict[str, FileInfo]:
         """Every file below `folder`, by relative name. Links are followed."""
-        found: dict[str, FileInfo] = {}
+        return dict(self.each_file(folder))
+
+    def each_file(self, folder: str) -> Iterator[tuple[str, FileInfo]]:
+        """The same one at a time, for a folder with millions."""
         pending = [""]
         while pending:
             below = pending.pop()
@@ -148,10 +160,9 @@ class Disk:
                 for entry in entries:
                     with contextlib.suppress(FileNotFoundError):
                         if entry.is_file():
-                            found[below + entry.name] = _disk_info(entry.stat())
+                            yield below + entry.name, _disk_info(entry.stat())
                         elif entry.is_dir() and not _links_upwards(entry):
                             pending.append(f"{below}{entry.name}/")
-        return found
 
     def glob(self, pattern: str) -> dict[str, FileInfo]:
         import glob
@@ -187,42 +198,22 @@ class Bucket:
     def __init__(self, protocol: str, options: dict[str, Any]) -> None:
         import fsspec
 
-        try:
-            self._fs = fsspec.filesystem(protocol, **options)
-        except (ImportError, ValueError) as error:
-            raise MarinError(f"Cannot open {protocol}:// locations: {error}") from error
+        self._fs = fsspec.filesystem(protocol, **options)
         self._protocol = protocol
         self._written: dict[str, float] = {}
 
-    def _request(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        for pause in _OUTAGE_PAUSES:
-            try:
-                return operation(*args, **kwargs)
-            except Exception as error:
-                if not self._is_transient(error):
-                    raise
-                time.sleep(pause)
-        return operation(*args, **kwargs)
-
-    def _is_transient(self, error: Exception) -> bool:
-        if self._protocol != "gs":
-            return False
-        from gcsfs.retry import is_retriable
-
-        return is_retriable(error) or isinstance(error, TimeoutError)
-
     def open(self, path: str) -> IO[bytes]:
-        return self._request(self._fs.open, path, "rb")
+        return self._fs.open(path, "rb")
 
     def read(self, path: str) -> bytes | None:
         try:
-            return self._request(self._fs.cat_file, path)
+            return self._fs.cat_file(path)
         except FileNotFoundError:
             return None
 
     def read_edge(self, path: str, size: int) -> bytes | None:
         try:
-            return self._request(self._fs.cat_file, path, *((size, None) if size < 0 else (0, size)))
+            return self._fs.cat_file(path, *((size, None) if size < 0 else (0, size)))
         except FileNotFoundError:
             return None
         except Exception as error:
@@ -232,7 +223,7 @@ class Bucket:
 
     def create(self, path: str, data: bytes) -> bool:
         try:
-            self._request(self._fs.pipe_file, path, data, mode="create")
+            self._fs.pipe_file(path, data, mode="create")
         except FileExistsError:
             return self.read(path) == data  # the reply to our own create was lost, and the client tried again
         return True
@@ -240,7 +231,7 @@ class Bucket:
     def write(self, path: str, data: bytes) -> None:
         if path in self._written:
             time.sleep(max(0.0, self._written[path] + REWRITE_SECONDS - time.monotonic()))
-        self._request(self._fs.pipe_file, path, data)
+        self._fs.pipe_file(path, data)
         self._written[path] = time.monotonic()
 
     def make_folder(self, path: str) -> None:
@@ -255,41 +246,32 @@ class Bucket:
         return [name for path in paths if path.startswith(base) and (name := path[len(base) :].rstrip("/"))]
 
     def files(self, folder: str) -> dict[str, FileInfo]:
-        base = self._fs._strip_protocol(folder).rstrip("/") + "/"
-        return {
-            entry["name"][len(base) :]: _bucket_info(entry)
-            for entry in self._list(folder, recursive=True)
-            if entry["name"].startswith(base) and _is_file(entry)
-        }
+        return dict(self.each_file(folder))
 
-    def _list(self, folder: str, *, recursive: bool) -> list[dict]:
+    def each_file(self, folder: str) -> Iterator[tuple[str, FileInfo]]:
+        base = self._fs._strip_protocol(folder).rstrip("/") + "/"
+        for entry in self._list(folder, recursive=True):
+            if entry["name"].startswith(base) and _is_file(entry):
+                yield entry["name"][len(base) :], _bucket_info(entry)
+
+    def _list(self, folder: str, *, recursive: bool) -> Iterable[dict]:
+        # gcsfs's `ls` and `find` would follow an empty listing with more requests, in case the path names a file.
+        if hasattr(self._fs, "each_listed"):
+            return self._fs.each_listed(folder, recursive=recursive)
         try:
-            if self._protocol == "gs":
-                return self._request(self._list_gcs, folder, recursive)
-            if recursive:
-                return list(self._fs.find(folder, detail=True).values())
-            return self._fs.ls(folder, detail=True)
+            return self._fs.find(folder, detail=True).values() if recursive else self._fs.ls(folder, detail=True)
         except FileNotFoundError:
             return []
 
-    def _list_gcs(self, folder: str, recursive: bool) -> list[dict]:
-        # gcsfs's `ls` and `find` follow an empty listing with more requests, in case the path names a file.
-        from fsspec.asyn import sync
-
-        path = self._fs._strip_protocol(folder)
-        objects, folders = sync(self._fs.loop, self._fs._do_list_objects, path, delimiter="" if recursive else "/")
-        bucket = path.split("/")[0]
-        return [*objects, *({"name": f"{bucket}/{name}", "type": "directory"} for name in folders)]
-
     def info(self, path: str) -> FileInfo | None:
         try:
-            entry = self._request(self._fs.info, path)
+            entry = self._fs.info(path)
         except FileNotFoundError:
             return None
         return _bucket_info(entry) if _is_file(entry) else None
 
     def glob(self, pattern: str) -> dict[str, FileInfo]:
-        entries = self._request(self._fs.glob, pattern, detail=True)
+        entries = self._fs.glob(pattern, detail=True)
         return {
             name if "://" in name else f"{self._protocol}://{name.lstrip('/')}": _bucket_info(entry)
             for name, entry in entries.items()
@@ -301,14 +283,21 @@ class Bucket:
 
     def _delete_file(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._request(self._fs.rm_file, path)
+            self._fs.rm_file(path)
 
     def map[T, R](self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Apply `function` to many items at once, so that their requests share one round trip's wait."""
         from concurrent.futures import ThreadPoolExecutor
 
+        results: list[R] = []
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(function, items))
+            for batch in itertools.batched(items, _ITEMS_AT_ONCE):  # each item that waits in the pool takes 2 kB
+                try:
+                    results += pool.map(function, batch) if len(batch) > 1 else map(function, batch)
+                except KeyboardInterrupt:
+                    outages.abandon_waits()  # or the pool would wait for its threads through an outage
+                    raise
+        return results
 
 
 def _is_file(entry: dict) -> bool:
@@ -322,6 +311,10 @@ def _bucket_info(entry: dict) -> FileInfo:
 
 
 def _bucket_options(protocol: str) -> dict[str, Any]:
+    """The options for a protocol's file system, which from here on is one that waits out outages."""
+    from marin.overrides.fsspec import make_patient
+
+    make_patient(protocol)
     # fsspec would hand this option to its HTTP client, which does not know it.
     uncached = {} if protocol.startswith("http") else {"use_listings_cache": False}
     return uncached | loopback.storage_options(protocol)

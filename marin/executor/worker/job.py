@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.fingerprint.check import CodeCheck
 from marin.executor.step import Resources
 from marin.executor.store.content import Content
 from marin.executor.store.records import End, Status
-from marin.executor.store.sources import SourceContent
+from marin.executor.store.sources import PinnedContent, SourceContent
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Job:
     @property
     def url(self) -> str:
         return f"{self.prefix}/{self.name}/{self.key}/{self.number}"
+
+    @property
+    def places(self) -> list[str]:
+        """The store, and the sources that the launch has reached. It does not try a pinned web address."""
+        reached = [c.url for c in self.contents if not (isinstance(c, PinnedContent) and c.url.startswith("http"))]
+        return list({outages.place_of(url) for url in (self.prefix, *reached) if "://" in url})
 
     def require_unchanged_inputs(self) -> None:
         for content in self.contents:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.store import records
 from marin.executor.store.content import damage, differing_files, digest_of, take_manifest
@@ -26,6 +27,7 @@ from marin.executor.worker.parts import delete_part
 
 DEFAULT_LEASE_SECONDS = 60.0
 _FIRST_BEAT_SECONDS = 0.3  # a step that is quicker writes none
+_BEAT_REQUEST_SECONDS = 10.0  # a request that hangs on after an outage must not cost the lease
 _ERROR_CHARACTERS = 2_000
 _TRACEBACK_CHARACTERS = 20_000
 
@@ -110,10 +112,11 @@ class Lease:
     def _beat(self, stop: Callable[[Status], None]) -> None:
         shortest, longest = (0.1, 1.0) if is_local(self.job.prefix) else (REWRITE_SECONDS, 3.0)
         interval = min(max(self.job.lease / 5, shortest), longest)
+        outages.limit_requests(_BEAT_REQUEST_SECONDS)
         sequence, pause, stopping = 0, min(_FIRST_BEAT_SECONDS, interval), False
         while not self._over.wait(pause):
             sequence, pause = sequence + 1, interval
-            # A full disk or an outage must not end the heartbeat. If it lasts, the lease runs out.
+            # A full disk must not end the heartbeat. If it lasts, the lease runs out.
             with contextlib.suppress(Exception):
                 names = self.attempt.entry.reread().names
                 superseded = f"{self.job.number}.end.json" in names
@@ -170,7 +173,7 @@ class Lease:
             )
         if records.create(f"{job.url}.end.json", end):
             for name in pruned & committed.keys():
-                with contextlib.suppress(OSError):  # the result stands, and a leftover only takes space
+                with contextlib.suppress(OSError, outages.Outage):  # the result stands, and a leftover only takes space
                     delete_part(self.attempt.entry, committed[name])
 
     def _record_failure(self, ending: Ending) -> None:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
+from marin.basics.outages import Outage
 from marin.errors import MarinError
 from marin.executor.step import check_part_name
 from marin.executor.store import records
@@ -44,7 +45,7 @@ class Parts:
 
     def abandon(self, folder: str) -> None:
         if self._leader:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, Outage):
                 storage_for(self._entry.url).delete(self.url(folder))
 
     def commit(self, finished: Mapping[str, tuple[str, Manifest]]) -> None:

@@ -4,6 +4,8 @@ import threading
 import time
 from typing import Any
 
+from marin.basics import outages
+
 
 class Progress:
     """Written by the step's thread, and read by the heartbeat's."""
@@ -16,6 +18,8 @@ class Progress:
         self._first: tuple[float, float] | None = None
         self._under_way = False
         self._fields: dict[str, Any] = {}
+        self._stalled_since = self._began
+        self._waited_before_stall = self._waited_at_last_look = outages.seconds_waited()
 
     def report(self, done: float, total: float | None, figures: dict[str, Any]) -> None:
         now = time.monotonic()
@@ -40,7 +44,12 @@ class Progress:
 
     @property
     def seconds_stalled(self) -> float:
-        return max(0.0, time.monotonic() - max(self._advanced, self._allowed_until))
+        """Since it last advanced, without the time that it was allowed, and without outages."""
+        since, waited = max(self._advanced, self._allowed_until), outages.seconds_waited()
+        if since != self._stalled_since:
+            self._stalled_since, self._waited_before_stall = since, self._waited_at_last_look
+        self._waited_at_last_look = waited
+        return max(0.0, time.monotonic() - since - (waited - self._waited_before_stall))
 
     def beat_fields(self) -> dict[str, Any]:
-        return self._fields | {"seconds": time.monotonic() - self._began}
+        return self._fields | {"seconds": time.monotonic() - self._began, "outage": outages.current_outage()}

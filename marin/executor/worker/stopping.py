@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from marin.basics import outages
 from marin.executor.store.records import Status
 
 _GRACE_SECONDS = 10.0
@@ -42,6 +43,22 @@ def handling(number: int, handler: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         signal.signal(number, previous or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """In a driver: SIGTERM acts like Ctrl-C, and after either, winding up does not wait for a store that is down."""
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
+
+    def interrupt() -> None:
+        outages.hurry()
+        raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as handlers:
+        handlers.enter_context(handling(signal.SIGTERM, interrupt))
+        if on_ctrl_c is signal.default_int_handler:  # else the user ignores it, or has a handler of their own
+            handlers.enter_context(handling(signal.SIGINT, interrupt))
+        yield
 
 
 class Signals:
@@ -79,6 +96,7 @@ class Signals:
 
     def _on_terminate(self) -> None:
         self.terminated, self.stopped = True, "lost"
+        outages.hurry()
         self._on_stop_signal()
 
     def raise_if_stopped(self) -> None:
@@ -89,6 +107,7 @@ class Signals:
         """Called from another thread. A worker that is stuck in native code, or ignores us, exits after a while."""
         with self._lock:
             self.stopped = status
+            outages.abandon_waits()
             if self.is_listening and self._interruptible:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
         if self._may_exit:

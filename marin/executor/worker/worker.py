@@ -11,9 +11,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.store.entry import Attempt, Entry
 from marin.executor.store.records import Status
+from marin.executor.store.storage import rely_on
 from marin.executor.worker import logs
 from marin.executor.worker.context import Context, Rank, ShardRunner
 from marin.executor.worker.job import Ending, Job
@@ -31,6 +33,7 @@ STOP_CAUSES = {"lost": "its attempt was ended from outside", "cancelled": "it wa
 
 def run_attempt(job: Job, unpack: Unpack, run_shards: ShardRunner, *, in_driver: bool) -> None:
     """Claim the job's attempt and see it through. What came of it is in the store."""
+    rely_on(job.places)
     lease = claim(job)
     if lease is None:
         return
@@ -44,7 +47,11 @@ def run_attempt(job: Job, unpack: Unpack, run_shards: ShardRunner, *, in_driver:
 
     lease.keep_alive(beat_fields, call.signals.stop)
     ending = call.run(lease.attempt, unpack)
-    lease.end(ending)
+    try:
+        lease.end(ending)
+    except outages.Outage:
+        if not (call.signals.terminated or ending.status == "interrupted"):
+            raise  # else the next launch finds that this process has gone
     if call.signals.terminated:
         signal.raise_signal(signal.SIGTERM)  # now for the handler that we held it back from
     if ending.status == "interrupted" and in_driver:
@@ -53,10 +60,11 @@ def run_attempt(job: Job, unpack: Unpack, run_shards: ShardRunner, *, in_driver:
 
 def close_interrupted(job: Job) -> bool:
     """End the attempt that this job is running, if there is one."""
-    last = Entry(job.prefix, job.name, job.key).last
-    return bool(
-        last and last.end is None and last.start.launch == job.launch and last.close("interrupted", _INTERRUPTED)
-    )
+    with contextlib.suppress(outages.Outage):  # the next launch finds that its process has gone
+        last = Entry(job.prefix, job.name, job.key).last
+        if last and last.end is None and last.start.launch == job.launch:
+            return last.close("interrupted", _INTERRUPTED)
+    return False
 
 
 def stalled_cause(seconds: float) -> str:
@@ -81,6 +89,7 @@ class Call:
         with contextlib.ExitStack() as cleanup:
             try:
                 cleanup.enter_context(logs.capture(attempt.logs_url, stream))
+                cleanup.enter_context(outages.announcing(print))
                 cleanup.enter_context(contextlib.chdir(os.getcwd()))  # this process will run other steps
                 with self.signals.listening():
                     return self._call(attempt, unpack, cleanup)

@@ -1,11 +1,6 @@
 """A bucket that refuses requests, loses replies and limits rewrites: a proxy on loopback in front of the emulator."""
 
-import http.client
-import re
-import threading
 import time
-from collections import defaultdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import pytest
@@ -15,49 +10,6 @@ from marin.executor import Store
 from tests.executor.stories import begin, text_of, train, write
 
 pytestmark = pytest.mark.slow
-
-
-class Relay(BaseHTTPRequestHandler):
-    def do_GET(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        upload = re.search(rb'"name": "([^"]+)"', body)
-        request = f"{self.command} {upload[1].decode() if upload else self.path}"
-        self.server.times[request].append(time.monotonic())
-        pattern = next((pattern for pattern in list(self.server.faults) if re.search(pattern, request)), None)
-        fault = self.server.faults.pop(pattern, None)
-        if isinstance(fault, int):
-            return self.reply(fault, b'{"error": {"code": %d, "message": "later"}}' % fault)
-        upstream = http.client.HTTPConnection(self.server.upstream)
-        upstream.request(self.command, self.path, body, {**self.headers, "Host": self.server.upstream})
-        response = upstream.getresponse()
-        if fault != "lose the reply":
-            self.reply(response.status, response.read(), response.getheader("Location"))
-        upstream.close()
-
-    do_POST = do_DELETE = do_GET
-
-    def reply(self, status, body, location=None):
-        self.send_response(status)
-        if location:  # where the rest of a resumable upload goes
-            self.send_header("Location", location)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def proxy(gcs_prefix, gcs_emulator, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Relay)
-    server.socket.listen(128)
-    server.upstream, server.faults, server.times = gcs_emulator.removeprefix("http://"), {}, defaultdict(list)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{server.server_port}")
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def test_the_run_goes_on_through_refusals_and_lost_replies(gcs_prefix, proxy, stage):
