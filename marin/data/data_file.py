@@ -9,8 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from marin.basics.yaml_text import load_yaml
 from marin.data.spec import AUTO, PHASES, DataSpec, Source, Task
 from marin.errors import MarinError
 
@@ -22,44 +21,21 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text, since YAML would read a source named `no` as false, and `1e-6` as no number."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise MarinError(f"line {key.start_mark.line + 1} repeats {key.value!r}. Remove or rename one.")
-                seen.add(key.value)
-        return node
-
-
 def load_data_file(path: str | os.PathLike[str]) -> DataSpec:
     """Read and check a data file. Relative paths in it start at its folder."""
     file = Path(path).expanduser()
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise MarinError(
-                "a data file is at most 1 MB. It lists the corpus's files, as `sources: {web: {url: ...}}`."
-            )
-        return _spec(yaml.load(content, _TextLoader), file.absolute().parent)
-    except OSError as error:
-        raise MarinError(f"Cannot read the data file {file}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        detail = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else "save it as UTF-8 or UTF-16"
-        raise MarinError(f"{file} is not valid YAML: {detail}.") from None
-    except RecursionError:
-        raise MarinError(f"{file} is nested too deeply: a data file has three levels.") from None
+    except (OSError, ValueError) as error:
+        raise MarinError(f"Cannot read the data file {file}: {getattr(error, 'strerror', error)}.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise MarinError(
+            f"{file}: a data file is at most 1 MB. It lists the corpus's files, as `sources: {{web: {{url: ...}}}}`."
+        )
+    document = load_yaml(content, str(file), nulls=True)
+    try:
+        return _spec(document, file.absolute().parent)
     except MarinError as error:
         raise MarinError(f"{file}: {error}") from None
 

@@ -11,7 +11,6 @@ import json
 import re
 import sys
 import typing
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -242,8 +241,10 @@ def _interpret_text(text: str, declared: Declared, path: str, structured: bool) 
         except ValueError:
             return text
     if structured and str not in declared and Input not in declared:
+        from marin.basics.yaml_text import load_yaml
+
         flow = text if word.startswith(("[", "{")) else f"[{text}]"
-        return _interpret(_load_yaml(flow, f"The option {path}"), declared, path)
+        return _interpret(load_yaml(flow, f"The option {path}"), declared, path)
     return text
 
 
@@ -272,29 +273,12 @@ def _read_settings(file: str | None) -> dict[Any, Any]:
         raise MarinError(f"The options file {file} is larger than {MAX_YAML_BYTES >> 20} MiB.")
     if not data.strip():
         raise MarinError(f"The options file {file} is empty. To run with the defaults, leave out --config.")
-    settings = _load_yaml(data, file) or {}
+    from marin.basics.yaml_text import load_yaml
+
+    settings = load_yaml(data, file) or {}
     if not isinstance(settings, dict):
         raise MarinError(f"The options file {file} must be a mapping of option names to values.")
     return settings
-
-
-def _load_yaml(text: str | bytes, where: str) -> Any:
-    """Every scalar stays text. YAML's own guesses would turn the name `no` into False, and `010` into 8."""
-    import yaml
-
-    class Loader(yaml.BaseLoader):
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-            names = [key.value for key, _ in node.value if isinstance(key.value, str)]
-            for name in (name for name, count in Counter(names).items() if count > 1):
-                raise MarinError(f"{where} sets {name} twice. Remove one.")
-            return super().construct_mapping(node, deep)
-
-    try:
-        return yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        raise MarinError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
-    except RecursionError:
-        raise MarinError(f"{where} is nested too deeply.") from None
 
 
 def _hints(kind: type) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from upath import UPath
 
 from marin import Context
+from marin.basics.text import without_lone_surrogates
 from marin.data.reading.formats import READERS, BadRecord, Request, missing_field
 from marin.data.reading.names import format_of, without_litter
 from marin.data.reading.pieces import FilePiece, cut, needs_unpacking
@@ -202,5 +203,4 @@ def _utf8(text: str | bytes) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:
-        # JSON can spell half of a surrogate pair, and scraped text does. UTF-8 cannot, so it becomes U+FFFD.
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+        return without_lone_surrogates(text).encode()

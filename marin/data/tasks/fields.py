@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from marin.basics.text import without_lone_surrogates
 from marin.data.tasks.items import LETTERS, BadItemError, Record
 
 INDEX, LETTER, TEXT = READINGS = ("index", "letter", "text")
@@ -28,16 +29,11 @@ def exact_text(record: Record, name: str, *, may_be_blank: bool = False) -> str:
     value = value_of(record, name)
     if not isinstance(value, str) or not (may_be_blank or value.strip()):
         raise BadItemError(f"its {name!r} is {shown(value)}, and must be some text")
-    return encodable(value)
+    return without_lone_surrogates(value)
 
 
 def text_of(record: Record, name: str) -> str:
     return exact_text(record, name).replace("\r\n", "\n")
-
-
-def encodable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot. It becomes U+FFFD."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def spelt(value: Any, *, strip: bool = True) -> str:
@@ -51,7 +47,7 @@ def exact_choices(given: Any, name: str) -> tuple[str, ...]:
     """The choices with their spacing untouched. Some published sets have a blank one, so that is allowed."""
     if not isinstance(given, list) or not 2 <= len(given) <= len(LETTERS):
         raise BadItemError(f"its {name!r} are {shown(given)}, and must be a list of 2 to {len(LETTERS)}")
-    return tuple(encodable(spelt(choice, strip=False)) for choice in given)
+    return tuple(without_lone_surrogates(spelt(choice, strip=False)) for choice in given)
 
 
 def choices_of(given: Any, name: str) -> tuple[str, ...]:

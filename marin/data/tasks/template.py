@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from marin.data.tasks.fields import READINGS, answer_of, choices_of, encodable, fields_of, readings_of, shown, spelt
+from marin.basics.text import without_lone_surrogates
+from marin.data.tasks.fields import READINGS, answer_of, choices_of, fields_of, readings_of, shown, spelt
 from marin.data.tasks.items import BadItemError, Item, Record
 from marin.errors import MarinError
 
@@ -81,7 +82,10 @@ class TemplateReader:
         from marin.data.tasks.joining import gap_between
 
         self._inserted = []
-        whole, inserted = encodable(self._prompt(record)), list(map(encodable, self._inserted))
+        whole, inserted = (
+            without_lone_surrogates(self._prompt(record)),
+            list(map(without_lone_surrogates, self._inserted)),
+        )
         if not (prompt := whole.rstrip()):
             raise BadItemError("its prompt is empty")
         answer = {self._template.answer: self._answer(record)}
@@ -90,7 +94,7 @@ class TemplateReader:
             choices = choices_of(given, "choices")
             allowed = [self._template.answer_is] if self._template.answer_is else READINGS
             readings = readings_of(answer, self._template.answer, given, allowed)
-        elif target := encodable(spelt(answer_of(answer, self._template.answer))):
+        elif target := without_lone_surrogates(spelt(answer_of(answer, self._template.answer))):
             choices, readings = (target,), {}
         else:
             raise BadItemError("its answer is blank")
