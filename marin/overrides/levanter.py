@@ -1,8 +1,7 @@
 """What Marin overrides in Levanter. Every module that uses Levanter imports this."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,16 +13,6 @@ cluster_config._region_from_metadata = lambda: None
 
 # Its models import transformers, which would announce that there is no PyTorch.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-
-
-@contextmanager
-def without_axis_mapping() -> Iterator[None]:
-    """Keep Levanter's models from placing their arrays. Haliax has no public way: an empty mapping replicates them."""
-    from haliax import partitioning
-
-    with partitioning.axis_mapping({}):  # it restores the mapping that it found
-        partitioning._mapping_holder.thread_data.resource_mapping = None
-        yield
 
 
 def trace_rotary_frequencies() -> None:

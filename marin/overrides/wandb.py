@@ -1,4 +1,7 @@
-"""How Marin starts a W&B run: offline unless the user is logged in, and without W&B's own look-ups."""
+"""How Marin starts a W&B run: offline unless the user is logged in, and without W&B's own look-ups.
+
+The `x_` settings and the check for a login are W&B's internals, so pyproject.toml caps its version.
+"""
 
 import logging
 import os

@@ -22,7 +22,7 @@ from marin.model.levanter.network import skeleton_of
 
 # isort: split
 import haliax as hax
-from haliax._src.state_dict import flatten_modules_for_export, to_state_dict
+from haliax.state_dict import flatten_modules_for_export, to_state_dict
 
 _WEIGHTS = f"{MODEL}weights/"
 

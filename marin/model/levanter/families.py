@@ -11,8 +11,9 @@ import draccus
 import equinox as eqx
 import jax
 
+import marin.overrides.levanter  # noqa: F401
 from marin.errors import MarinError
-from marin.overrides.levanter import without_axis_mapping
+from marin.overrides.haliax import without_axis_mapping
 
 # isort: split
 import haliax as hax

@@ -17,13 +17,14 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 
+import marin.overrides.levanter  # noqa: F401
 from marin.errors import MarinError
 from marin.model.kernels import Kernels
 from marin.model.levanter.declared import LevanterModel
 from marin.model.levanter.families import weights_of
 from marin.model.levanter.network import LevanterNetwork, skeleton_of, weight_specs
 from marin.model.safetensors_files import TensorFiles
-from marin.overrides.levanter import without_axis_mapping
+from marin.overrides.haliax import without_axis_mapping
 
 # isort: split
 from haliax.state_dict import from_torch_compatible_state_dict

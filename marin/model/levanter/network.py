@@ -22,7 +22,8 @@ from marin.model.levanter.families import levanter_config, modules_of, skeleton,
 from marin.model.levanter_kernels import FLASH_BLOCK
 from marin.model.loss import head_losses
 from marin.model.sharding import BATCH, DOMAIN, device_count, place, rows_over, split_axes
-from marin.overrides.levanter import trace_rotary_frequencies, without_axis_mapping
+from marin.overrides.haliax import without_axis_mapping
+from marin.overrides.levanter import trace_rotary_frequencies
 
 # isort: split
 import haliax as hax
