@@ -25,6 +25,7 @@ from marin.scaling import Design, Method, Target, costs_text, fit, forecast, her
 from marin.train import OpenModel, Operation, card_named, check_fit, midtrain, open_model, pretrain
 
 MOST_GPUS = 2**20
+MOST_SEEDS = 100
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,8 @@ class Voyage:
 
     def ladders(self, seeds: int, name: str | None = None, **changes: Any) -> list[dict[str, ExecutorStep]]:
         """A ladder for each seed, on the same data, with `changes` to the design. Without a name, `rungs` is first."""
-        if seeds < 1:
-            raise MarinError(f"--seeds is {seeds}. Make it 1 or more.")
+        if not 1 <= seeds <= MOST_SEEDS:
+            raise MarinError(f"--seeds is {seeds}. Make it from 1 to {MOST_SEEDS}.")
 
         def seeded(seed: int) -> dict[str, ExecutorStep]:
             folder = self.scale if name is None and seed == self.design.seed else f"{name or self.scale}/seed{seed}"

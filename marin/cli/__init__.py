@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from marin.cli.common import plain
 from marin.errors import MarinError
 from marin.executor.options import parse_flags, suggestion
 
@@ -43,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `marin ls | head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # a name that is too long, a folder that may not be read, a full disk
+        place = f": {plain(str(error.filename))[:200]}" if error.filename else ""
+        print(f"marin: {error.strerror or error}{place}. Check the paths that you gave.", file=sys.stderr)
+        return 2
 
 
 class _Parser(argparse.ArgumentParser):

@@ -145,5 +145,8 @@ def _classes_in(file: str | None) -> list[type]:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise MarinError(f"--parts: running {file} raised {error!r}. Mend it, or name another file.") from None
     return [value for value in vars(module).values() if isinstance(value, type)]

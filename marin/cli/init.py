@@ -30,6 +30,7 @@ def init(arguments: argparse.Namespace) -> int:
     target = project / "experiments"
     originals = _originals()
     try:
+        target.mkdir(parents=True, exist_ok=True)
         written = [name for name, content in originals.items() if _create(target / name, content)]
         edited = [name for name, content in originals.items() if (target / name).read_bytes() != content]
     except OSError as error:

@@ -37,5 +37,5 @@ def save_image(chart: Spec, path: str) -> None:
         image = vl_convert.svg_to_png(svg, scale=2) if path.lower().endswith(".png") else to_pdf(svg)
     try:
         UPath(path).write_bytes(image)
-    except OSError as error:
-        raise MarinError(f"Cannot write {path}: {error.strerror or error}.") from None
+    except (OSError, ValueError) as error:
+        raise MarinError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None

@@ -11,6 +11,7 @@ from marin.data import read_tokenizer
 from marin.data.tokens.tokenizer import corrected_for_special_tokens, load_tokenizer
 from marin.errors import MarinError
 from marin.evaluate.config import Sample, Sampling, check_prompt
+from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.model.levanter.declared import AnyModel
 from marin.train import Operation
 from marin.train.config import SLOW_SECONDS
@@ -80,6 +81,6 @@ def write_samples(config: SampleConfig, ctx: Context) -> None:
         )
 
 
-def read_samples(result: Input) -> list[Sample]:
+def read_samples(result: Result, *, prefix: Prefix = None) -> list[Sample]:
     """The samples of a `sample` step, in the order of its prompts."""
-    return [Sample(**row) for row in read_stored(result.path / SAMPLES_FILE)["samples"]]
+    return [Sample(**row) for row in read_stored(result_file(result, SAMPLES_FILE, prefix))["samples"]]

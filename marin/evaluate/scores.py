@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from marin import Input
 from marin.basics.stored import read_stored, write_stored
+from marin.executor.upkeep.named import Prefix, Result, result_file
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -84,9 +84,10 @@ def write_scores(folder: UPath, scores: Mapping[str, Scores]) -> None:
     write_stored(folder / SCORES_FILE, {"models": {label: asdict(row) for label, row in scores.items()}})
 
 
-def read_scores(result: Input) -> dict[str, Scores]:
+def read_scores(result: Result, *, prefix: Prefix = None) -> dict[str, Scores]:
     """The scores of an evaluate step, by the labels of its models and in their order."""
-    return {label: _scores(row) for label, row in read_stored(result.path / SCORES_FILE)["models"].items()}
+    models = read_stored(result_file(result, SCORES_FILE, prefix))["models"]
+    return {label: _scores(row) for label, row in models.items()}
 
 
 def _scores(row: dict[str, Any]) -> Scores:

@@ -23,6 +23,7 @@ from marin.executor.config.annotations import Declared, entry_types, fields_of, 
 from marin.executor.step import Input, source
 
 MAX_YAML_BYTES = 1 << 20
+MAX_DIGITS = 100
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _OPTION = "option:"  # keeps the options apart from the executor's flags in the parsed namespace
@@ -93,9 +94,10 @@ def parse_options(
 
 def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     """Like `parse_args`, but dashes and underscores are alike, and a mistyped flag gets a suggestion."""
-    flags = {flag.replace("-", "_"): flag for flag in _flags_of(parser)}
+    typed = list(sys.argv[1:] if argv is None else argv)
+    flags = {flag.replace("-", "_"): flag for flag in _flags_of(parser, typed[0] if typed else None)}
     words = []
-    for word in sys.argv[1:] if argv is None else argv:
+    for word in typed:
         flag, equals, value = word.partition("=")
         words.append(flags.get(flag.replace("-", "_"), flag) + equals + value if word.startswith("--") else word)
     arguments, unknown = parser.parse_known_args(words)
@@ -108,17 +110,18 @@ def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> 
 def suggestion(word: str, choices: Sequence[str]) -> str:
     import difflib
 
+    choices = [choice for choice in choices if choice != word]
     begun = [choice for choice in choices if word.strip("-") and choice.startswith(word)]
     close = difflib.get_close_matches(word, begun or choices, n=1, cutoff=0 if begun else 0.6)
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def _flags_of(parser: argparse.ArgumentParser) -> Iterator[str]:
+def _flags_of(parser: argparse.ArgumentParser, command: str | None = None) -> Iterator[str]:
+    """The parser's own flags, and those of its sub-command `command`."""
     for action in parser._actions:
         yield from action.option_strings
-        if isinstance(action, argparse._SubParsersAction):
-            for command in action.choices.values():
-                yield from _flags_of(command)
+        if isinstance(action, argparse._SubParsersAction) and command in action.choices:
+            yield from _flags_of(action.choices[command])
 
 
 def _add_flags(parser: argparse.ArgumentParser, kind: type) -> None:
@@ -234,11 +237,13 @@ def _interpret_text(text: str, declared: Declared, path: str, structured: bool) 
     if int in declared and re.fullmatch(r"[+-]?\d+(\.\d*)?(e\+?\d{1,2})?", word):  # 1e9 tokens
         from fractions import Fraction
 
+        if len(word) > MAX_DIGITS:
+            raise MarinError(f"The option {path} has {len(word):,} digits. Give a number of at most {MAX_DIGITS}.")
         return int(number) if (number := Fraction(word)).denominator == 1 else text
     if Any in declared:
         try:
             return json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             return text
     if structured and str not in declared and Input not in declared:
         from marin.basics.yaml_text import load_yaml

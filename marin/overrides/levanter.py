@@ -1,6 +1,7 @@
 """What Marin overrides in Levanter. Every module that uses Levanter imports this."""
 
 import os
+from collections.abc import Iterator
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any

@@ -11,6 +11,7 @@ from marin import ExecutorStep, Input
 from marin.basics.stored import require_known_format
 from marin.data import read_composition, read_epochs, read_mixture
 from marin.evaluate import read_samples, read_scores
+from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.report.findings import Findings
 from marin.scaling import read_forecast
 from marin.scaling.quantities import short_factor
@@ -97,15 +98,17 @@ def report(
     return ExecutorStep(name, write_report, config, version="1")
 
 
-def read_report(result: Input) -> dict[str, Any]:
-    report = json.loads((result.path / JSON_FILE).read_text())
-    require_known_format(report["format"], str(result.path / JSON_FILE))
+def read_report(result: Result, *, prefix: Prefix = None) -> dict[str, Any]:
+    """The content of a report step's report.json."""
+    file = result_file(result, JSON_FILE, prefix)
+    report = json.loads(file.read_text())
+    require_known_format(report["format"], str(file))
     return report
 
 
-def closing_table(result: Input) -> str:
+def closing_table(result: Result, *, prefix: Prefix = None) -> str:
     """The lines that end a run: forecast, outcome, error, and where the report is."""
-    data = read_report(result)
+    data = read_report(result, prefix=prefix)
 
     def interval(estimate: Mapping[str, float]) -> str:
         return f"{estimate['loss']:.4f}  (90% interval {estimate['low']:.4f} to {estimate['high']:.4f})"
@@ -119,5 +122,5 @@ def closing_table(result: Input) -> str:
     }
     if refit := data["refit"]:
         rows["Refit"] = f"{interval(refit)}, error {refit['error']:+.2%}, by {refit['method']}, after the hero started"
-    rows["Report"] = str(result.path / PAGE_FILE)
+    rows["Report"] = str(result_file(result, PAGE_FILE, prefix))
     return "\n".join(f"{label:<10}{text}" for label, text in rows.items())

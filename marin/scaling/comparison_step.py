@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from marin import ExecutorStep, Input, MarinError
 from marin.basics.stored import read_stored, write_stored
+from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.scaling.comparison import Comparison, Seeds, comparison_from
 from marin.scaling.results import Target
 from marin.train import Run, read_run
@@ -149,5 +150,5 @@ def _seeds(runs: Mapping[int, Run]) -> Seeds:
     return Seeds(first.params, first.total_tokens, flops, list(runs), [run.final_loss for run in runs.values()])
 
 
-def read_comparison(result: Input) -> Comparison:
-    return comparison_from(read_stored(result.path / COMPARISON_FILE))
+def read_comparison(result: Result, *, prefix: Prefix = None) -> Comparison:
+    return comparison_from(read_stored(result_file(result, COMPARISON_FILE, prefix)))

@@ -27,6 +27,7 @@ _BATCH_TOKENS, _BATCH_AT_TOKENS, _BATCH_EXPONENT, _MOST_BATCH_TOKENS = 2**22, 47
 _DEPTH_SLACK = 0.15  # how far a hero's depth may leave the rule, so that it meets a budget between two widths
 _LEAST_EXTRAPOLATION = 4  # below this, the ladder costs about half as much as the hero that it is to insure
 _MOST_FLOPS = 1e30
+_MOST_WIDTH = 2**16
 
 
 @dataclass(frozen=True)
@@ -205,8 +206,16 @@ class Design:
         return self._tokens(size) * self._model(size).flops_per_token
 
     def _smallest_size_costing(self, flops: float) -> Size:
+        narrowest = self._width_unit
+        while 4 * self._cost(Size(2 * narrowest)) < flops:  # far too cheap at any depth, so not worth a search
+            narrowest *= 2
+            if narrowest > _MOST_WIDTH:
+                raise MarinError(
+                    f"A hero of {flops:.3g} FLOPs would be over {_MOST_WIDTH:,} wide. "
+                    "Raise tokens_per_param, lower the budget, or choose a larger scale."
+                )
         candidates: list[Size] = []
-        for width in itertools.count(self._width_unit, self._width_unit):
+        for width in itertools.count(narrowest, self._width_unit):
             sizes = list(self._depths(width))
             candidates += [size for size in sizes if self._cost(size) >= flops]
             if self._cost(sizes[0]) >= flops:

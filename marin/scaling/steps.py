@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from marin import ExecutorStep, Input, MarinError
 from marin.data import Mixture
+from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.scaling.curves import curve_of
 from marin.scaling.ladder_table import write_table
 from marin.scaling.quantities import short_factor
@@ -104,12 +105,12 @@ def forecast(
     return ExecutorStep(name, run_forecast, ForecastConfig(fitted.output, target, max_backtest_error), version="1")
 
 
-def read_fit(result: Input) -> Fit:
-    return Fit.from_json(json.loads((result.path / FIT_FILE).read_text()))
+def read_fit(result: Result, *, prefix: Prefix = None) -> Fit:
+    return Fit.from_json(json.loads((result_file(result, FIT_FILE, prefix)).read_text()))
 
 
-def read_forecast(result: Input) -> Forecast:
-    return Forecast.from_json(json.loads((result.path / FORECAST_FILE).read_text()))
+def read_forecast(result: Result, *, prefix: Prefix = None) -> Forecast:
+    return Forecast.from_json(json.loads((result_file(result, FORECAST_FILE, prefix)).read_text()))
 
 
 def load_forecast(path: str) -> Forecast:

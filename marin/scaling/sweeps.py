@@ -14,6 +14,7 @@ from marin.basics.stored import read_stored, write_stored
 from marin.data import Mixture
 from marin.executor.planning.choices import CHOICE_FILE, choose
 from marin.executor.planning.graph import as_steps
+from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.train import RunSpec, read_run
 from marin.train.steps import whole_run
 
@@ -154,8 +155,8 @@ def judge_sweep(field: str, points: list[SweepPoint]) -> SweepResult:
     return SweepResult(field, points, best.value, warnings)
 
 
-def read_sweep(result: Input) -> SweepResult:
-    fields = read_stored(result.path / SWEEP_FILE)
+def read_sweep(result: Result, *, prefix: Prefix = None) -> SweepResult:
+    fields = read_stored(result_file(result, SWEEP_FILE, prefix))
     return SweepResult(points=[SweepPoint(**point) for point in fields.pop("points")], **fields)
 
 

@@ -68,8 +68,12 @@ def open_model(name: str, location: str, *, model: LevanterModel | None = None) 
     location = os.path.expanduser(str(location))
     if is_folder(location):
         folder = location.rstrip("/") or "/"
-        model = model or _described(to_path(folder) / CONFIG_FILE, folder)
-        if not any((to_path(folder) / file).exists() for file in (SINGLE_FILE, INDEX_FILE)):
+        try:
+            model = model or _described(to_path(folder) / CONFIG_FILE, folder)
+            has_weights = any((to_path(folder) / file).exists() for file in (SINGLE_FILE, INDEX_FILE))
+        except (OSError, ValueError) as error:
+            raise MarinError(f"Cannot read the model's folder ({error}). Check its path.") from None
+        if not has_weights:
             raise MarinError(f"{folder} {_NO_SAFETENSORS}")
         config = FetchConfig(None, folder_files(folder, ".json"), folder_files(folder, ".safetensors"), model)
     else:

@@ -43,7 +43,8 @@ def read_run(run: Input | str, *, prefix: str | os.PathLike[str] | None = None) 
     if isinstance(run, str):
         store = Store(prefix)
         record = training_record(store, run)
-        _warn_if_outdated(store, {run_name(record.attempt.entry.name): record})
+        if ":" not in run:
+            _warn_if_outdated(store, {run_name(record.attempt.entry.name): record})
         return _run_of(store, record.attempt, run.strip("/"))
     if not isinstance(run, Input):
         raise MarinError(f'read_run takes a name such as "local/hero", or a result such as outcome[step], not {run!r}.')
@@ -120,6 +121,8 @@ def training_record(store: Store, name: str) -> RunRecord:
     A folder that holds the steps of just one run names that run too, whatever its steps are called.
     """
     name = name.strip("/")
+    if ":" in name and (record := RunRecord.latest(store, catalog.find(store, name))):  # NAME:KEY
+        return record
     check_name(name, "run")
     inside = [f"{name}/{child}" for child in store.storage.names(f"{store.prefix}/{name}") if not KEY.fullmatch(child)]
     entries = [entry for entry in store.storage.map(store.current, [name, *inside]) if entry]

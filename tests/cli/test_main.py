@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from marin.cli import main
 
 
@@ -12,6 +14,28 @@ def test_a_mistyped_command_or_flag_gets_a_suggestion(capsys):
         "marin: Unknown command 'lineag'. Did you mean lineage? See --help.",
         "marin: Unknown argument --delet. Did you mean --delete? See --help.",
     ]
+
+
+def test_another_commands_flag_is_not_suggested(capsys):
+    assert main(["table", "e/", "--all"]) == 2
+    assert capsys.readouterr().err == "marin: Unknown argument --all. See --help.\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["ls", "a{99999999999999999999}"], "not a regular expression"),
+        (["table", "(" * 3000], "not a regular expression"),
+        (["ls", "--prefix", "x" * 5000], "too long"),
+        (["init", "a/" * 3000], "too long"),
+    ],
+)
+def test_a_bad_argument_gets_a_message(words, message, local_lab, monkeypatch, capfd, tmp_path):
+    local_lab.launch()
+    monkeypatch.setenv("MARIN_PREFIX", local_lab.store.prefix)
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 2
+    assert message in capfd.readouterr().err
 
 
 def test_another_package_can_add_a_command(tmp_path, monkeypatch, capsys):

@@ -86,6 +86,8 @@ def test_a_budget_sizes_the_hero(empty, flags, flops):
         (["--days", "3"], "--gpus with --days"),
         (["--data", "nowhere.yaml"], "nowhere.yaml"),
         (["--midtrain_mixture", "{poems: 1}"], "poems"),
+        (["--seed", "9" * 5000], "at most 100"),
+        (["--run_only", "a{99999999999999999999}"], "not a regular expression"),
         (["--lr_scale", "-1"], "above 0"),
         (["--eval_context", "17"], "reads at most 16 tokens"),
     ],

@@ -119,6 +119,7 @@ def test_a_deadline_holds_the_whole_graph_with_its_margin(options, capsys):
         (dict(gpus=8, utilisation=30), "0.3 for 30%"),
         (dict(card="V100"), "RTX 4090"),
         (dict(gpus=8, days=1e300), "beyond any cluster"),
+        (dict(hero_flops=1e20, tokens_per_param=1e-300), "Raise tokens_per_param"),
     ],
 )
 def test_what_cannot_be_planned_is_refused_with_its_remedy(options, remedy):

@@ -12,6 +12,7 @@ from marin.data.spec import check_mixture, require_range, sources_of
 from marin.data.stored.shards import Json, fetch_all, read_json, read_stats, write_json
 from marin.data.tokens.tokenizer import read_tokenizer
 from marin.errors import MarinError
+from marin.executor.upkeep.named import Prefix, Result, result_file
 
 PLAN, ACCOUNT, _DRAWN = "plan.json", "mixture.json", "drawn.json"
 EPOCHS = "epochs.json"  # in a training step's result
@@ -54,20 +55,20 @@ class MixConfig:
         require_range("tokens", self.tokens, self.context, 2**62)
 
 
-def read_mixture(result: Input) -> Json:
+def read_mixture(result: Result, *, prefix: Prefix = None) -> Json:
     """A mix step's account: `phase`, `tokens`, `max_epochs`, `warnings`, and rows of tokens, shares and epochs.
 
     The rows are by `sources`, `topics`, `quality`, and by `weights`, which also have `requested` and `realised`.
     """
-    return read_json(result.path / ACCOUNT)
+    return read_json(result_file(result, ACCOUNT, prefix))
 
 
-def read_epochs(run: Input) -> list[Json]:
+def read_epochs(run: Result, *, prefix: Prefix = None) -> list[Json]:
     """What a finished training step's run has really read: an account like `read_mixture`'s for each of its mixtures.
 
     It is empty for a run that the first release trained.
     """
-    file = run.path / EPOCHS
+    file = result_file(run, "run.json", prefix).with_name(EPOCHS)
     return read_json(file)["phases"] if file.exists() else []
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from marin import Context, Input, Resources
 from marin.basics.stored import require_known_format
+from marin.executor.upkeep.named import Prefix, Result, result_file
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -42,9 +43,9 @@ def read_json(path: "UPath") -> Any:
     return content
 
 
-def read_stats(result: Input) -> Json:
+def read_stats(result: Result, *, prefix: Prefix = None) -> Json:
     """The `stats.json` of a step that reads, screens, curates, tokenizes or sorts a source."""
-    return read_json(result.path / STATS)
+    return read_json(result_file(result, STATS, prefix))
 
 
 def write_stats(folder: "UPath", shards: list[Json], **figures: Any) -> None:

@@ -13,6 +13,7 @@ from marin.data.tokens.special import Description, mark_special, reachable_speci
 from marin.errors import MarinError
 from marin.executor.planning.corrections import corrected
 from marin.executor.store.storage import absolute, to_path
+from marin.executor.upkeep.named import Prefix, Result, result_file
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -54,9 +55,9 @@ class CopyTokenizerConfig:
     known_plain: bool = unhashed(False)  # the plan saw a tokenizer that is not random and reaches no special token
 
 
-def read_tokenizer(result: Input) -> TokenizerInfo:
+def read_tokenizer(result: Result, *, prefix: Prefix = None) -> TokenizerInfo:
     """The vocabulary's size and its document markers. The tokenizer itself is the result's tokenizer.json."""
-    return TokenizerInfo(**read_json(result.path / _INFO))
+    return TokenizerInfo(**read_json(result_file(result, _INFO, prefix)))
 
 
 def load_tokenizer(result: Input) -> "Tokenizer":

@@ -8,6 +8,7 @@ from marin.data.corpus import Corpus
 from marin.data.selection import QUALITY_LEVELS, topic_and_quality
 from marin.data.stored.shards import Json, read_json, read_stats, write_json
 from marin.data.topics.cells import lowest_hashes, read_cell_samples, read_topics
+from marin.executor.upkeep.named import Prefix, Result, result_file
 
 MAIN_SOURCES = 5
 _COMPOSITION = "composition.json"
@@ -21,13 +22,13 @@ class CompositionConfig:
     cells: Mapping[str, Input]
 
 
-def read_composition(result: Input) -> Json:
+def read_composition(result: Result, *, prefix: Prefix = None) -> Json:
     """`tokens` and `documents` in all, and rows of those with a `share` by `sources`, `topics`, `quality` and `cells`.
 
     A source also has `read`, `skipped` and `removed`; the other rows have their main `sources`; a cell has `samples`.
     `methods` says in words how topics and quality were decided.
     """
-    return read_json(result.path / _COMPOSITION)
+    return read_json(result_file(result, _COMPOSITION, prefix))
 
 
 def count_corpus(config: CompositionConfig, ctx: Context) -> None:

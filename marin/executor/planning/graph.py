@@ -52,7 +52,7 @@ def matching(nodes: list[Node], flag: str, pattern: str | None) -> set[str]:
         return set()
     try:
         expression = re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise MarinError(f"--{flag} {pattern!r} is not a regular expression: {error}.") from error
     if names := {node.name for node in nodes if expression.search(node.name)}:
         return names

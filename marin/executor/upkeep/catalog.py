@@ -72,7 +72,7 @@ def _keys(entries: list[Entry]) -> str:
 def matcher(pattern: str) -> Callable[[str], object]:
     try:
         return re.compile(pattern).search
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise MarinError(f"{pattern!r} is not a regular expression: {error}.") from None
 
 
