@@ -1,10 +1,9 @@
 """Ray's command line without the dashboard and its agents, which open ports and ask cloud metadata services."""
 
-from marin.executor.backends.ray_setup import only_essential_processes
-from marin.overrides import loopback
+from marin.overrides.ray import only_essential_processes, set_switches
 
 if __name__ == "__main__":
-    loopback.apply(one_machine=False)
+    set_switches(one_machine=False)
     from ray.scripts.scripts import main
 
     with only_essential_processes():

@@ -15,8 +15,7 @@ import sys
 from typing import Any
 
 from marin.executor.backends.capacity import ACCELERATOR_LABEL, DOMAIN_LABEL
-from marin.executor.backends.ray_setup import only_essential_processes
-from marin.overrides import loopback
+from marin.overrides.ray import only_essential_processes, set_switches
 
 _ANSWER = "answer "  # Ray prints to the same stream
 _OBJECT_STORE_BYTES = 100 << 20
@@ -90,7 +89,7 @@ class _Server:
 
 
 def _serve() -> None:
-    loopback.apply()
+    set_switches()
     with only_essential_processes():
         server = _Server()
         for line in sys.stdin:

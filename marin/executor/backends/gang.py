@@ -17,7 +17,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from marin.basics import outages
 from marin.executor.backends import placement
-from marin.executor.backends.ray_setup import draining_nodes
 from marin.executor.backends.ray_tasks import Setting, crash_cause, require_visible_store
 from marin.executor.store.entry import Entry
 from marin.executor.store.records import Status
@@ -28,6 +27,7 @@ from marin.executor.worker.lease import claim
 from marin.executor.worker.retries import why_not_retry
 from marin.executor.worker.shipping import Snapshot
 from marin.executor.worker.worker import STOP_CAUSES, Call, describe, stalled_cause
+from marin.overrides.ray import draining_nodes
 
 _REPORT_SECONDS = 0.5
 # When a node dies, the other ranks raise errors before Ray has noticed. This long a silence shows the true cause.

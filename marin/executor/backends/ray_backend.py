@@ -24,9 +24,9 @@ from marin.executor.store.storage import is_local, storage_for
 from marin.executor.worker.job import Job
 from marin.executor.worker.shipping import Snapshot
 from marin.executor.worker.worker import close_interrupted, describe
+from marin.overrides.ray import HEAD_NODE
 
 _TASKS_IN_FLIGHT = 32  # on a standing cluster, or twice its cores; it is also the demand that an autoscaler sees
-_HEAD_NODE = "node:__internal_head__"
 _STOP_SECONDS = 8.0
 _PROBE_SECONDS = 120.0
 
@@ -93,7 +93,7 @@ class RayBackend:
             job = job if self._embedded else replace(job, driver=None)
             # The head is the one node whose loss would end the cluster anyway. Ray ignores a soft affinity for it.
             supervisor = Supervisor.options(  # type: ignore[attr-defined]
-                lifetime=None if self._embedded else "detached", resources={_HEAD_NODE: 0.0001}, max_concurrency=4
+                lifetime=None if self._embedded else "detached", resources={HEAD_NODE: 0.0001}, max_concurrency=4
             ).remote()
             ref = supervisor.run.remote(job, packed, self._snapshot, self._embedded)
         else:
