@@ -26,7 +26,7 @@ PLANS = {
     "full": ("Qwen/Qwen3-8B-Base", 4096, 1408, 50_000, 5e-5),
 }
 
-# Their shapes, so that a plan needs no hub. The fetch checks each against its config.json.
+# The shapes of those models, so that a plan needs no hub. The fetch checks each against its config.json.
 SMOL = dict(vocab_size=49_152, max_seq_len=8192, tie_word_embeddings=True)
 QWEN = dict(vocab_size=151_936, max_seq_len=32_768, head_dim=128, layer_norm_epsilon=1e-6, rope={"theta": 1e6})
 SIZES = ("hidden_dim", "intermediate_dim", "num_layers", "num_heads", "num_kv_heads")

@@ -1,4 +1,4 @@
-"""The whole voyage: raw text, a ladder of small models, a forecast, the hero, its evaluation, report and export.
+"""The whole experiment: raw text, a ladder of small models, a forecast, the hero, its scores, report and export.
 
 python experiments/hero_535b.py                          # a miniature, on a laptop
 python experiments/hero_535b.py --scale full --dry_run   # the plan for 535B-A23B on 704 GPUs
@@ -77,7 +77,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Voyage:
-    """What another experiment, such as mixture_swap.py, can build on."""
+    """The declared steps of this experiment, for others such as mixture_swap.py to build on."""
 
     scale: str
     corpus: Corpus
@@ -93,7 +93,10 @@ class Voyage:
     export: ExecutorStep
 
     def ladders(self, seeds: int, name: str | None = None, **changes: Any) -> list[dict[str, ExecutorStep]]:
-        """A ladder for each seed, on the same data, with `changes` to the design. Without a name, `rungs` is first."""
+        """One ladder for each seed, on the same data, with `changes` to the design.
+
+        Without a `name`, the first of them is the experiment's own `rungs`, so it is not trained twice.
+        """
         if not 1 <= seeds <= MOST_SEEDS:
             raise MarinError(f"--seeds is {seeds}. Make it from 1 to {MOST_SEEDS}.")
 
@@ -106,7 +109,11 @@ class Voyage:
 
 
 def declare(options: Options, /, **changes: Any) -> Voyage:
-    """`changes` are to the design, as `Design.changed` takes them. The hero keeps to a budget despite them."""
+    """Declare the whole experiment.
+
+    `changes` alter the design, as `Design.changed` does. They are applied before a budget is, so the hero still keeps
+    to it.
+    """
     name = options.scale_name
     scale = SCALES[name]
 
@@ -176,6 +183,7 @@ def mixtures(name: str, corpus: Corpus, design: Design) -> tuple[Mixture, Mixtur
 
 
 def sized(design: Design, options: Options, changes: dict[str, Any]) -> Design:
+    """The scale's design with the user's settings, on their machines, and resized to their budget if they gave one."""
     design = design.changed(seed=options.seed, lr_scale=options.lr_scale)
     typed = {} if options.tokens_per_param is None else {"tokens_per_param": options.tokens_per_param}
     design = design.changed(**typed | changes)
@@ -228,7 +236,7 @@ def note(text: str) -> None:
 
 
 def label_of(location: str) -> str:
-    """An open model goes by the last word of its name or folder, since no path may enter a key."""
+    """The label of an open model: the last word of its name or folder. A whole path would make keys depend on it."""
     return "-".join(re.findall(r"[A-Za-z0-9][\w.]*", location.rstrip("/").rpartition("/")[2])) or "model"
 
 

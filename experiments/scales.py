@@ -41,6 +41,7 @@ def cpus(count: int) -> Operation:
 
 
 def h100s(count: int) -> Operation:
+    """The machines and the settings for `count` H100s, in nodes of up to eight."""
     nodes = math.ceil(count / 8)
     if count % nodes:
         raise MarinError(f"{count} GPUs do not fill {nodes} nodes evenly. Use up to 8, or a multiple of 8.")
@@ -57,7 +58,7 @@ def h100s(count: int) -> Operation:
 
 
 def gb200s(count: int) -> Operation:
-    """A GB200 NVL72 rack trains on 16 of its 18 nodes, 4 GPUs each."""
+    """The machines and the settings for `count` GB200s. An NVL72 rack trains on 16 of its 18 nodes of 4 GPUs."""
     if count % 64:
         raise MarinError(f"{count} GB200s are not whole racks. Use a multiple of 64.")
     return Operation(
@@ -158,13 +159,14 @@ def scale_for(flops: float | None, gpus: int | None, days: float | None, operati
     designs = {name: scale.design.changed(vocab_size=scale.vocab_size) for name, scale in SCALES.items()}
     nearest = sorted(designs, key=lambda name: abs(math.log(designs[name].hero_run.total_flops) - math.log(flops)))
     for name in nearest:
-        with contextlib.suppress(MarinError):  # its heads may be too wide for a ladder below so small a hero
+        # This scale's heads may be too wide to fit four narrower rungs under so small a hero.
+        with contextlib.suppress(MarinError):
             designs[name].for_budget(flops)
             return name
     return nearest[0]
 
 
 def on_machines(design: Design, machines: Operation) -> Design:
-    """A run whose batch is too small for all the GPUs uses fewer."""
+    """The design with every run on `machines`. A run whose batch is too small for all the GPUs uses fewer."""
     rungs = tuple(dataclasses.replace(size, operation=None) for size in design.rungs)
     return design.changed(rungs=rungs, hero=dataclasses.replace(design.hero, operation=None), operation=machines)

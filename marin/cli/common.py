@@ -15,7 +15,7 @@ from marin.executor.store.store import Store
 def add_command(
     subparsers: argparse._SubParsersAction, name: str, run: Callable[[argparse.Namespace], int], *, lists: bool = False
 ) -> argparse.ArgumentParser:
-    """A command on a store, described by `run`'s docstring. One that `lists` takes `--json`."""
+    """Add a command that works on a store, with `run`'s docstring as its help. With `lists` it takes `--json`."""
     description = run.__doc__ or ""
     parser = subparsers.add_parser(name, help=description.partition("\n")[0], description=description)
     parser.set_defaults(run=run)
@@ -45,7 +45,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """Without `headers`, only the rows."""
+    """Print rows in aligned columns, under `headers` if there are any."""
     lines = [[plain("" if cell is None else str(cell)) for cell in row] for row in filter(None, [headers, *rows])]
     if lines:
         print(textwrap.indent(table(lines), indent))

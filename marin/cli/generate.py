@@ -63,7 +63,7 @@ def generate(arguments: argparse.Namespace) -> int:
 
 
 def for_terminal(text: str) -> str:
-    """Controls are spelled out. Unlike in `printable`, tabs, joiners and every kind of space stay: they are text."""
+    """`text` with control characters spelled out. Unlike `printable`, it keeps tabs, joiners and all spaces."""
     safe = "".join(repr(char)[1:-1] if char not in "\n\t" and _is_control(char) else char for char in text)
     encoding = sys.stdout.encoding or "utf-8"
     return safe.encode(encoding, "backslashreplace").decode(encoding)
@@ -91,6 +91,7 @@ def _load(arguments: argparse.Namespace) -> TextModel:
 
 
 def _export_named(store: Store, name: str) -> str | None:
+    """The folder of the export step `name`, or None if no export has that name."""
     from marin.evaluate.exports.config import ExportConfig
     from marin.executor.upkeep.catalog import find, shown_attempt
 
@@ -133,7 +134,7 @@ def _load_run(store: Store, arguments: argparse.Namespace) -> TextModel:
 
 
 def _classes_in(file: str | None) -> list[type]:
-    """The file is imported as its own experiment would import it: by name, with its neighbours in reach."""
+    """The classes that a file defines or imports. Its folder is put on the path, as when it runs as a script."""
     if file is None:
         return []
     import importlib.util

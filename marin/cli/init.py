@@ -47,7 +47,7 @@ def init(arguments: argparse.Namespace) -> int:
 
 
 def _originals() -> dict[str, bytes]:
-    """A wheel carries the experiments inside the package, and a checkout has them beside it."""
+    """The experiments' files by name. A wheel has them inside the package, and a checkout beside it."""
     folder = _PACKAGE / "_experiments" if (_PACKAGE / "_experiments").is_dir() else _PACKAGE.parent / "experiments"
     files = [*folder.glob("[!.]*.py"), *folder.glob("data/**/[!.]*")]
     if not files:
@@ -56,5 +56,5 @@ def _originals() -> dict[str, bytes]:
 
 
 def _create(file: Path, content: bytes) -> bool:
-    """Whole or not at all, so that an interrupted copy cannot pass for the user's edit."""
+    """Write a file unless it exists. It appears whole or not at all, so a broken copy never passes for an edit."""
     return not os.path.lexists(file) and storage_for(str(file)).create(str(file), content)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from marin.train import Run
 
 _SUFFIXES = {".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
-_SAME_SIZE = 0.1  # variants differ a little in their parameters, and so in their whole steps
+_SAME_SIZE = 0.1  # runs within this share of each other in parameters and tokens count as one size
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
@@ -83,7 +83,10 @@ def _evaluations(runs: list[Run]) -> list[dict[str, Any]]:
 
 
 def _warn_of_mixed_recipes(runs: list[Run]) -> None:
-    """A loose pattern takes in a sweep's points or an ablation's variants, and a forecast would average them."""
+    """Warn if the runs are not one ladder.
+
+    A loose pattern can take in a sweep's points or an ablation's variants, which a forecast would average.
+    """
     for first, second in itertools.combinations(runs, 2):
         sizes = (first.params, second.params), (first.total_tokens, second.total_tokens)
         if all(math.isclose(*pair, rel_tol=_SAME_SIZE) for pair in sizes):

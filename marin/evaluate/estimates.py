@@ -1,4 +1,7 @@
-"""From a row for each document or item to scores with standard errors. Tokens of one document are not independent."""
+"""Turns the results of each document or item into scores with standard errors.
+
+The errors are computed over whole documents, because the tokens of one document are not independent.
+"""
 
 import dataclasses
 import math
@@ -21,11 +24,14 @@ CHOICE = np.dtype(
         ("truncated", "?"),
     ]
 )
-TIE = 1e-6  # relative. Equal choices can differ by this much, as they lie at other places of a batch
+TIE = 1e-6  # Two choices tie within this share of their loss. Equal ones can differ so much by their place in a batch.
 
 
 def ratio(strata: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, float | None]:
-    """A sum over a sum, and its standard error by linearisation. Each stratum is a sample of its own."""
+    """The sum of all numerators over that of all denominators, and its standard error by linearisation.
+
+    Each stratum is a pair of such arrays, and counts as a separate sample.
+    """
     total = float(sum(below.sum() for _, below in strata))
     value = float(sum(above.sum() for above, _ in strata)) / total
     if any(len(above) < 2 for above, _ in strata):
@@ -34,12 +40,15 @@ def ratio(strata: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, float
 
 
 def micro_mean(sets: Sequence[np.ndarray]) -> Mean:
+    """The mean in which every token, or every byte, weighs the same."""
     loss, loss_se = ratio([(rows["nats"], rows["tokens"]) for rows in sets])
     bits, bits_se = ratio([(rows["nats"] / math.log(2), rows["bytes"]) for rows in sets])
     return Mean(loss=loss, loss_se=loss_se, bits_per_byte=bits, bits_per_byte_se=bits_se)
 
 
 def macro_mean(sets: Sequence[Mean]) -> Mean:
+    """The mean in which every set weighs the same."""
+
     def error(errors: list[float | None]) -> float | None:
         return None if None in errors else math.hypot(*filter(None, errors)) / len(sets)
 
@@ -80,7 +89,7 @@ def task_score(choices: np.ndarray, shots: int, seen: np.ndarray | None = None) 
         credit = np.where(counts > 1, count(best & choices["right"]) / count(best), choices["likeliest"][starts])
         return ratio([(credit, np.ones(len(credit)))])
 
-    costs = np.maximum(choices["nats"], 0)  # rounding can put a certain answer just below
+    costs = np.maximum(choices["nats"], 0)  # rounding can make the loss of a certain answer slightly negative
     plain, normalised = accuracy(costs), accuracy(costs / choices["characters"])
     score = TaskScore(
         accuracy=plain[0],

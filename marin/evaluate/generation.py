@@ -38,14 +38,18 @@ class _Draft:
 
 
 class TextModel:
-    """What `load_export` returns. `tokenizer` is a `tokenizers.Tokenizer`, and `network` the model in JAX."""
+    """A loaded model that continues text, as `load_export` returns it.
+
+    `tokenizer` is a `tokenizers.Tokenizer`, and `network` is the model in JAX.
+    """
 
     def __init__(self, network: Network, mesh: Mesh, tokenizer: Tokenizer, bos_id: int, eos_id: int) -> None:
         self.network, self.tokenizer = network, tokenizer
         self.context: int = network.shape.context
         self._mesh, self._bos_id, self._eos_id = mesh, bos_id, eos_id
-        tokenizer.encode_special_tokens = True  # as in training, their spelling inside a document is plain text
-        self._plain = plain_tokenizer(tokenizer, (bos_id, eos_id))  # for vocabularies that reach them all the same
+        tokenizer.encode_special_tokens = True  # as in training, a special token's spelling is plain text
+        # Some vocabularies can still produce a special token from its spelling, which this copy cannot.
+        self._plain = plain_tokenizer(tokenizer, (bos_id, eos_id))
         # A network may have more rows than its tokenizer has tokens.
         self._allowed = np.isin(np.arange(network.shape.vocab_size), [*tokenizer.get_vocab().values()])
         self._allowed[bos_id] = bos_id == eos_id
@@ -56,7 +60,7 @@ class TextModel:
         return [self._bos_id, *self._plain.encode(text, add_special_tokens=False).ids]
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
-        """[position, vocabulary] for one sequence of up to `context` ids."""
+        """The logits, as [position, vocabulary], for one sequence of up to `context` ids."""
         given, size = np.asarray(ids), len(self._allowed)
         if given.ndim != 1 or not 0 < len(given) <= self.context:
             raise MarinError(f"The ids have shape {given.shape}. Give one sequence of 1 to {self.context} of them.")
@@ -89,7 +93,7 @@ class TextModel:
         return min(self.context, max(narrowest, 1 << (length - 1).bit_length()))
 
     def _rows(self, sequences: Sequence[Sequence[int]], width: int) -> Array:
-        """Padded on the right, which a causal model cannot see, and with a row for every device."""
+        """The sequences as an array with a row for every device. The padding is on the right, where it is not seen."""
         tokens = np.zeros((math.ceil(len(sequences) / self._mesh.size) * self._mesh.size, width), np.int32)
         for row, ids in zip(tokens, sequences, strict=False):
             row[: len(ids)] = ids
@@ -99,7 +103,7 @@ class TextModel:
         return jax.make_array_from_callback(rows.shape, NamedSharding(self._mesh, rows_over(*BATCH)), rows.__getitem__)
 
     def _next_logits(self, sequences: Sequence[Sequence[int]], width: int) -> NDArray[np.float32]:
-        """For each sequence, from its last `width` tokens. Every rank gets them all."""
+        """The logits of each sequence's next token, given its last `width` tokens. Every rank gets them all."""
         windows = [ids[-width:] for ids in sequences]
         with jax.set_mesh(self._mesh):
             last = self._rows([[len(window) - 1] for window in windows], 1)
@@ -118,7 +122,7 @@ class TextModel:
 
 
 def continuations(model: TextModel, prompts: Sequence[str], sampling: Sampling) -> Iterator[list[Sample]]:
-    """The samples so far, after each token. What a prompt draws depends on the seed and on no other prompt."""
+    """Yields all the samples after each new token. A sample depends on the seed, and not on the other prompts."""
     drafts, repeats = [], Counter[str]()
     for prompt in prompts:
         ids = model.encode(prompt)
@@ -143,6 +147,7 @@ def continuations(model: TextModel, prompts: Sequence[str], sampling: Sampling) 
 
 
 def choose(logits: NDArray[Any], sampling: Sampling, rng: np.random.Generator) -> int:
+    """Draw the next token."""
     if sampling.temperature == 0:
         return int(logits.argmax())
     likeliest = np.argsort(-logits, kind="stable")[: sampling.top_k]

@@ -20,7 +20,11 @@ from marin.train.scoring import first_guesses, rows_per_call, target_losses
 
 @dataclass(frozen=True)
 class Scorer:
-    """`progress` takes the share of a set that is done. Every rank makes the same batches, and gets all the results."""
+    """Scores sets with one model.
+
+    `progress` is called with the share of a set that is done. Every rank makes the same batches, and gets all the
+    results.
+    """
 
     model: Network
     encoder: Encoder
@@ -28,7 +32,7 @@ class Scorer:
     progress: Callable[[float], None]
 
     def documents(self, text: Input) -> np.ndarray:
-        """One shard's tokens are in memory at a time."""
+        """A `DOCUMENT` row for each document of a text. Only one shard's tokens are in memory at a time."""
         rows = np.zeros(read_stats(text)["documents"], DOCUMENT)
         nats, end_nats, tokens = rows["nats"], rows["end_nats"], rows["tokens"]
         size, finished = read_stats(text)["bytes"], 0.0
@@ -55,6 +59,7 @@ class Scorer:
         return rows
 
     def choices(self, prompts: Input) -> np.ndarray:
+        """A `CHOICE` row for each choice of each item of a task."""
         counts = [len(prompt.continuations) for prompt in read_prompts(prompts)]
         rows = np.zeros(sum(counts), CHOICE)
         is_cloze = max(counts) == 1

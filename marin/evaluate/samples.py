@@ -45,7 +45,10 @@ def sample(
     top_k: int | None = None,
     seed: int = 0,
 ) -> ExecutorStep:
-    """Complete each prompt with the checkpoint of `run` at `step`, by default its last, on the run's own machines."""
+    """A step that completes each prompt with a model, on the machines that it trained on.
+
+    For a training step, `step` chooses the checkpoint, by default its last.
+    """
     prompts = DEFAULT_PROMPTS if prompts is None else prompts
     if isinstance(prompts, str) or not 0 < len(prompts) <= MOST_PROMPTS:
         raise MarinError(f"{name}: give prompts as a list of 1 to {MOST_PROMPTS:,} texts.")

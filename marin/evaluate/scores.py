@@ -18,7 +18,7 @@ SCORES_FILE = "scores.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Mean:
-    """`loss` is in nats a token of text. Each `_se` is a standard error, or None where a set has one document."""
+    """Losses in nats a token and in bits a byte. Each `_se` is a standard error, or None for a single document."""
 
     loss: float
     loss_se: float | None
@@ -28,7 +28,10 @@ class Mean:
 
 @dataclass(frozen=True, kw_only=True)
 class SetScore(Mean):
-    """`overlapping` counts the documents that the training text has too, and `unseen` scores the others."""
+    """The scores on a text.
+
+    `overlapping` counts its documents that are also in the training text, and `unseen` scores the others.
+    """
 
     loss_with_ends: float  # each document's end-of-document token counts too, as it does in training
     tokens: int
@@ -41,7 +44,10 @@ class SetScore(Mean):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskScore:
-    """`truncated` counts the items that did not fit the context. `overlapping` and `unseen` are as for a set."""
+    """The scores on a task.
+
+    `truncated` counts the items that did not fit the context. `overlapping` and `unseen` mean what they do for a text.
+    """
 
     accuracy: float
     accuracy_se: float | None

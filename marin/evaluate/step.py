@@ -15,7 +15,8 @@ from marin.train import Operation
 from marin.train.config import SLOW_SECONDS
 from marin.train.models import Model, ModelLike, model_of
 
-# Some open models take 128k tokens, which a row of attention or logits could not hold. `context` can ask for more.
+# An open model is scored at no more than this unless `context` asks. Some take 128k tokens, whose attention and logits
+# would not fit in memory.
 OPEN_CONTEXT = 4096
 
 

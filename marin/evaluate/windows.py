@@ -8,7 +8,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Window:
-    """The last `scored` of `tokens` are predicted, each from those before it. `row` says whose they are."""
+    """Tokens that fit the context, of which the last `scored` are predicted from those before them.
+
+    `row` is the document or the choice that they come from.
+    """
 
     row: int
     tokens: np.ndarray
@@ -17,14 +20,17 @@ class Window:
 
 
 def document_windows(row: int, tokens: np.ndarray, context: int) -> Iterator[Window]:
-    """Each starts with the last token of the one before, so all but the BOS are predicted once."""
+    """Cut a document into windows that overlap by one token, so that each token after the first is predicted once."""
     for start in range(0, len(tokens) - 1, context):
         piece = tokens[start : start + context + 1]
         yield Window(row, piece, len(piece) - 1, is_last=start + len(piece) == len(tokens))
 
 
 def choice_windows(row: int, tokens: np.ndarray, first: int, context: int) -> Iterator[Window]:
-    """Scores `tokens[first:]` after as much as fits. What is too long itself goes in halves of the context."""
+    """Windows that score `tokens[first:]`, after as much of the prompt as fits.
+
+    A choice that is itself longer than the context is scored half a context at a time.
+    """
     stride = context if len(tokens) - first <= context else max(1, context // 2)
     for start in range(first, len(tokens), stride):
         end = min(start + stride, len(tokens))
@@ -43,12 +49,13 @@ class Packed:
 
     def __init__(self, rows: int, context: int) -> None:
         self.tokens, self.targets = np.zeros((2, rows, context), np.int32)
-        self.segments = np.full((rows, context), context, np.int32)  # what stays so is padding
+        # positions that no window fills keep this id, as padding
+        self.segments = np.full((rows, context), context, np.int32)
         self.places: list[tuple[Window, tuple[int, slice]]] = []  # where each window's scored targets are
         self._room = np.full(rows, context)
 
     def add(self, window: Window) -> bool:
-        """Into the first row that has room, if there is one."""
+        """Put the window into the first row that has room. Returns whether there was one."""
         length = len(window.tokens) - 1
         row = int((self._room >= length).argmax())
         if self._room[row] < length:

@@ -144,6 +144,7 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type) -> None:
 
 
 def _leaves(kind: Any, instance: Any, prefix: str) -> Iterator[tuple[str, Declared, Any, type]]:
+    """Each field that gets a flag, with its dotted path, its type, its default and the class that declares it."""
     for name, (declared, default) in _settable(kind, instance).items():
         nested = _nested_type(declared, default)
         if nested and prefix.count(".") < 8:  # a dataclass may contain its own kind
@@ -174,7 +175,7 @@ def _nested_type(declared: Declared, default: Any) -> Any:
 
 
 def _fill(kind: Any, instance: Any, settings: dict[Any, Any], prefix: str) -> Any:
-    """Decode only what was given, so that every other field keeps its default exactly as it is."""
+    """Build the options. Only the given settings are decoded, so every other field keeps its very default."""
     fields, hints = _settable(kind, instance), _hints(kind)
     values = {name: default for name, (_, default) in fields.items()}
     for key, raw in settings.items():
@@ -213,7 +214,7 @@ def _decode(hint: Any, declared: Declared, raw: Any, path: str) -> Any:
 
 
 def _interpret(raw: Any, declared: Declared, path: str) -> Any:
-    """`raw` is text, or lists and mappings of text. The declared type decides what each word means."""
+    """Turn text, or lists and mappings of text, into values. The declared type decides what each word means."""
     structured = any(map(_is_structured, declared))
     if isinstance(raw, str):
         return _interpret_text(raw, declared, path, structured)

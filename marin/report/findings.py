@@ -16,7 +16,11 @@ from marin.train import Run
 
 @dataclass(frozen=True)
 class Findings:
-    """All that a report shows. `latest` is today's forecast, which may have been fitted after the hero started."""
+    """All that a report shows.
+
+    `forecast` is the one that the hero started under. `latest` is the experiment's present one, which may have been
+    fitted later.
+    """
 
     title: str
     hero: Run

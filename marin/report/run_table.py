@@ -33,7 +33,7 @@ _LATEX_MARKS = {
 
 
 def telling_columns(runs: Sequence[Run]) -> list[str]:
-    """The name and state, the settings in which the runs differ, and then sizes and losses."""
+    """The default columns: the name and state, the settings in which the runs differ, and then sizes and losses."""
     settings = _columns_of([run.config for run in runs])
     differing = [name for name in settings if len({repr(run.config.get(name)) for run in runs}) > 1]
     groups = list(dict.fromkeys(name.partition(".")[0] for name in settings))
@@ -46,7 +46,7 @@ def telling_columns(runs: Sequence[Run]) -> list[str]:
 
 
 def chosen_columns(rows: Rows, patterns: Sequence[str]) -> list[str]:
-    """Names, in which `*` stands for any text."""
+    """The columns that the user named, where `*` stands for any text."""
     known, chosen = _columns_of(rows), []
     for pattern in patterns:
         matches = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern)))).fullmatch
@@ -78,7 +78,7 @@ def as_markdown(columns: Sequence[str], rows: Rows) -> str:
 
 
 def as_latex(columns: Sequence[str], rows: Rows) -> str:
-    """It needs no package."""
+    """A LaTeX table that needs no package."""
 
     def escaped(text: str) -> str:
         return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX_MARKS)))

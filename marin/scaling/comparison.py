@@ -11,7 +11,7 @@ from marin.basics.formatting import printable, table
 from marin.scaling.quantities import short_factor, short_flops
 
 BETTER, WORSE, WITHIN_NOISE, UNCERTAIN, NOISE_UNKNOWN = "better", "worse", "within noise", "uncertain", "noise unknown"
-MOST_WORTH = 100  # and its inverse is the least: no ladder spans enough to tell more
+MOST_WORTH = 100  # a worth is clipped to this factor either way, since no ladder spans enough to tell more
 HEADINGS = ("Rung", "Verdict", "Worth", "90% interval", "Loss difference", "Baseline", "Variant", "FLOPs")
 
 
@@ -67,7 +67,11 @@ class RungEffect(Effect):
 
 @dataclass(frozen=True)
 class Variant:
-    """`ladder` is the mean over the rungs, and `hero` is at the target's FLOPs. `noise` says how that was estimated."""
+    """How one ladder compares with the baseline.
+
+    `ladder` is the mean over the rungs, `hero` is the effect at the target's FLOPs, and `noise` says in words how the
+    noise was estimated.
+    """
 
     rungs: dict[str, RungEffect]
     ladder: Effect
@@ -77,7 +81,11 @@ class Variant:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`hero_loss` is the baseline's forecast, and `extrapolation` the hero's FLOPs over its largest rung's."""
+    """Every variant against the baseline.
+
+    `hero_loss` is the baseline's forecast for the hero, and `extrapolation` is the hero's FLOPs over those of its
+    largest rung.
+    """
 
     baseline: str
     variants: dict[str, Variant]
@@ -110,7 +118,7 @@ class Comparison:
         )
 
     def table(self) -> str:
-        """For a terminal."""
+        """The whole comparison as text for a terminal."""
         blocks = []
         for name, variant in self.variants.items():
             rows = table([HEADINGS, *([*map(printable, row)] for row in self.cells(name))], range(2, 8))

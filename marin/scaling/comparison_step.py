@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 COMPARISON_FILE = "comparison.json"
 
-_LEAST_SPAN = 2  # in FLOPs, for the slope of a loss against compute to be more than noise
+_LEAST_SPAN = 2  # rungs must span this factor in FLOPs, or their trend is only noise
 
 type Ladder = Mapping[str, ExecutorStep]
 
@@ -81,7 +81,7 @@ def _seeds_by_rung(subject: str, seeds: Ladder | Sequence[Ladder]) -> dict[str, 
 def _check_ladder(
     name: str, label: str, ladder: Mapping[str, list[ExecutorStep]], baseline: Mapping[str, list[ExecutorStep]]
 ) -> list[str]:
-    """Refuse losses that do not measure the same thing, and warn of those that do not quite."""
+    """Refuse a ladder whose losses cannot be compared with the baseline's, and return warnings about lesser gaps."""
     if len(ladder) < 2 or not ladder.keys() <= baseline.keys():
         raise MarinError(
             f"{name}: the ladder {label} needs at least 2 of the baseline's rungs ({', '.join(baseline) or 'none'}), "
@@ -108,7 +108,7 @@ def _check_ladder(
 
 
 def _held_out(config: TrainConfig) -> tuple[list[str], int]:
-    """A step's name stands for its content within one experiment, and these sets are tokens."""
+    """What a run's held-out loss is measured on. Within one experiment, equal labels mean equal tokens."""
     return sorted(tokens.label for tokens in config.eval_sets.values()), config.eval_tokens
 
 

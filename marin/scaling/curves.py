@@ -31,7 +31,10 @@ class Point:
 
 @dataclass(frozen=True)
 class Curve:
-    """`tokens` and `flops` are the whole run's budget, however far it got. `flops` is None where not measured."""
+    """A run's evaluations.
+
+    `tokens` and `flops` are the whole run's budget, however far it got. `flops` is None if the table gave none.
+    """
 
     run: str
     params: float
@@ -52,7 +55,7 @@ class Curve:
         return self.progress >= 1 - PROGRESS_SLACK
 
     def loss_at(self, progress: float) -> float | None:
-        """The loss between evaluations, on log axes. None outside of them."""
+        """The loss at `progress`, interpolated on log axes. None before the first evaluation or after the last."""
         if not self.points[0].progress - PROGRESS_SLACK <= progress <= self.progress + PROGRESS_SLACK:
             return None
         return interpolate([(point.progress, point.loss) for point in self.points], progress)

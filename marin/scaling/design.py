@@ -22,10 +22,12 @@ from marin.train.config import EVALUATIONS
 
 # The Marin team's rungs had these shares of their hero's width.
 _RUNG_WIDTHS = (1 / 8, 1 / 6, 1 / 4, 1 / 3)
-# Their batches: a power law through the smallest and the largest rung's, up to the hero's.
+# Batch sizes follow a power law through those of the team's smallest and largest rung, up to that of their hero.
 _BATCH_TOKENS, _BATCH_AT_TOKENS, _BATCH_EXPONENT, _MOST_BATCH_TOKENS = 2**22, 47.9e9, 0.81, 11 * 2**22
-_DEPTH_SLACK = 0.15  # how far a hero's depth may leave the rule, so that it meets a budget between two widths
-_LEAST_EXTRAPOLATION = 4  # below this, the ladder costs about half as much as the hero that it is to insure
+# A hero's depth may differ from the recipe's by this share, so that it can meet a budget between two widths.
+_DEPTH_SLACK = 0.15
+# A hero must cost this many times its largest rung, or the ladder costs about half as much as the hero itself.
+_LEAST_EXTRAPOLATION = 4
 _MOST_FLOPS = 1e30
 _MOST_WIDTH = 2**16
 
@@ -44,7 +46,7 @@ class Size:
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
-    """A ladder and its hero. They share everything but their sizes, which is what lets the one forecast the other."""
+    """A ladder and its hero. They differ only in size, which is why the ladder can forecast the hero."""
 
     rungs: tuple[Size, ...]
     hero: Size
@@ -55,7 +57,8 @@ class Design:
     seed: int = 0
     eval_tokens: int = RunSpec.eval_tokens
     operation: Operation = field(default_factory=Operation)
-    model: Callable[[ModelConfig], LevanterModel] | None = None  # from the recipe's shape, the model to train instead
+    # Turns the recipe's shape for each size into one of Levanter's models, which is then trained instead.
+    model: Callable[[ModelConfig], LevanterModel] | None = None
     optimizer: Optimizer | None = None  # in place of the recipe's
     tuning: Mapping[str, Any] = field(default_factory=dict)  # fields of the optimizer that every run is given
 
@@ -102,7 +105,10 @@ class Design:
 
     @property
     def rung_runs(self) -> list[RunSpec]:
-        """Each rung keeps its share of the data, so that it repeats data as often as the hero will."""
+        """The rungs' runs.
+
+        Each draws from a smaller slice of the data, so that it sees each document as many times as the hero will.
+        """
         hero_tokens = self.hero_run.total_tokens
         return [
             dataclasses.replace(run, data_share=six_digits(min(1.0, run.total_tokens / hero_tokens)))
@@ -116,7 +122,7 @@ class Design:
         return ladder / (ladder + self.hero_run.total_flops)
 
     def demand(self, phase: str) -> dict[str, Any]:
-        """What `mix` must know of a phase, as its keyword arguments."""
+        """How many tokens the runs need from a phase's mixture, as keyword arguments for `mix`."""
 
         def tokens(run: RunSpec) -> int:
             first = run.tokens_at(run.pretrain_steps)
@@ -220,7 +226,7 @@ class Design:
             candidates += [size for size in sizes if self._cost(size) >= flops]
             if self._cost(sizes[0]) >= flops:
                 break
-        # Among those that are about as close, the one that is truest to the rule.
+        # Among the shapes within 5% of the cheapest, take the one whose depth is nearest to the recipe's.
         least = min(map(self._cost, candidates))
         close = [size for size in candidates if self._cost(size) <= 1.05 * least]
         return min(close, key=lambda size: abs(self._model(size).layers - self._model(Size(size.width)).layers))
@@ -258,13 +264,16 @@ class Design:
 
 
 def _recipe_batch(tokens: float, context: int) -> int:
-    """The nearest power of two to the recipe's batch, up to its hero's. It is hashed, so it ignores the machines."""
+    """The power of two nearest to the recipe's batch, in sequences. It is in keys, so it must not depend on GPUs."""
     batch_tokens = _BATCH_TOKENS * (tokens / _BATCH_AT_TOKENS) ** _BATCH_EXPONENT
     return min(2 ** max(0, round(math.log2(batch_tokens / context))), max(1, _MOST_BATCH_TOKENS // context))
 
 
 def _shortened(size: Size, share: float) -> Size:
-    """A stated batch for a `share` of its tokens, halved by the recipe's rule, or the run would have few steps."""
+    """`size` for a run on only a `share` of its tokens.
+
+    A stated batch shrinks by the recipe's rule, or the run would be left with too few updates.
+    """
     if size.batch is None or size.tokens is not None or share >= 1:
         return size
     halvings = round(-_BATCH_EXPONENT * math.log2(share))

@@ -1,4 +1,4 @@
-"""From the rungs' losses at one checkpoint to the targets' losses there, with intervals."""
+"""Estimates the loss of larger runs, with intervals, from the rungs' losses at one point of their training."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Estimator:
         return self.around(predict_losses(sizes, losses, targets, self.priors, best_final), sizes, losses, targets)
 
     def around(self, law: Prediction, sizes: Array, losses: Array, targets: Array) -> tuple[Array, Array]:
-        """As `estimate`, for a caller that has the default method's prediction already."""
+        """Like `estimate`, for a caller that has already computed the default method's prediction `law`."""
         loss = law.loss if self.method.name == "default" else standard_losses(self.method, sizes, losses, targets)
         nearest = np.linalg.norm(np.log(targets[:, None] / sizes[None]), axis=-1).argmin(axis=1)
         drop = np.abs(np.log(losses[nearest] / loss))

@@ -1,4 +1,4 @@
-"""What a ladder says about itself: which rungs count, which are off trend, and how well it forecasts its largest."""
+"""Checks a ladder before it is used: which rungs count, which are off trend, and how well it forecasts itself."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ from marin.scaling.quantities import short_factor
 from marin.scaling.results import Backtest, Estimate, Fit, Method, Rung
 
 MIN_RUNS = 3
-MAX_RUNS = 200  # A fit's cost is cubic in its runs, and the smallest have next to no say.
-MIN_SPAN = 3.0  # in FLOPs: over less, seeds differ by a fair part of what size gains
+MAX_RUNS = 200  # A fit's cost is cubic in its runs, and the smallest of so many hardly change it.
+MIN_SPAN = 3.0  # Rungs must span this factor in FLOPs. Over less, the noise between seeds rivals the gain from size.
 MIN_PROGRESS = 0.5  # A run that stopped earlier says too little about its final loss.
 
 _OFF_TREND_SIGMAS = 3.0
 _OFF_TREND_LEAST = 0.02
-_FAULTY = 0.05  # Nearer to the trend, a flagged run may only have an odd shape, and is still evidence.
+# A flagged run is left out of the fit only beyond this distance. A nearer one may just have an unusual shape.
+_FAULTY = 0.05
 _OFF_TREND_SUSPECTS = 5
 _OFF_TREND_ROUNDS = 3
 _BACKTEST_GAP = 2.0  # Runs this close in FLOPs to the one held out would give the answer away.
-_LEAST_BACKTEST_GAP = 1.2  # for a ladder with no others. Closer still, they are other seeds of the same run.
+# The gap to fall back on if too few rungs are that much smaller. Runs that are closer still count as other seeds.
+_LEAST_BACKTEST_GAP = 1.2
 
 
 def fit_ladder(curves: Sequence[Curve], estimator: Estimator, notes: Sequence[str] = ()) -> Fit:
@@ -48,7 +50,7 @@ def fit_ladder(curves: Sequence[Curve], estimator: Estimator, notes: Sequence[st
     off_trend = {usable[at]: excess for at, excess in _off_trend(sizes, losses, estimator.priors).items()}
     fitted = list(usable)
     for index, excess in off_trend.items():
-        # The largest rung stays: that the trend bends is the very thing that a forecast must not overlook.
+        # The largest rung is never left out: if the trend bends there, the forecast must show it.
         others = [curves[other].compute for other in fitted if other != index]
         spare = index != usable[-1] and len(others) >= MIN_RUNS and max(others) / min(others) >= MIN_SPAN
         if left_out := spare and abs(excess) > _FAULTY and estimator.method.name == "default":
@@ -70,7 +72,10 @@ def fit_ladder(curves: Sequence[Curve], estimator: Estimator, notes: Sequence[st
 
 
 def completed(curve: Curve, ladder: Sequence[Curve]) -> Curve | None:
-    """The run to its end. One that stopped early falls on from there as the nearest finished run did."""
+    """The curve up to the end of its run, or None if too little of it is known.
+
+    A run that stopped early is continued in the shape of the finished run that is nearest in size.
+    """
     if curve.finished:
         return curve
     guides = [guide for guide in ladder if guide.finished and guide.loss_at(curve.progress)]
@@ -83,7 +88,7 @@ def completed(curve: Curve, ladder: Sequence[Curve]) -> Curve | None:
 
 
 def _final_losses(curves: Sequence[Curve], method: Method, notes: list[str]) -> list[float | None]:
-    """The standard methods do without a run that stopped early, if they can."""
+    """Each run's final loss, or None. The standard methods use a completed curve only if too few runs finished."""
     completing = method.name == "default" or sum(curve.finished for curve in curves) < MIN_RUNS
     finals = []
     for curve in curves:
@@ -112,7 +117,10 @@ def _check_span(sizes: Array) -> None:
 
 
 def _check_fall(curves: Sequence[Curve], losses: Array) -> None:
-    """The best of the largest runs must beat every much smaller one. Sweeps have poor runs at each budget, too."""
+    """Refuse a ladder whose best large run does not beat every much smaller one.
+
+    Only the best counts, because a sweep has poor runs at every budget.
+    """
     compute = sizes_of(curves)[:, 0]
     small = np.flatnonzero(compute <= compute.max() / MIN_SPAN)
     large = np.setdiff1d(np.arange(len(curves)), small)
@@ -126,7 +134,10 @@ def _check_fall(curves: Sequence[Curve], losses: Array) -> None:
 
 
 def _off_trend(sizes: Array, losses: Array, priors: Priors) -> dict[int, float]:
-    """The runs that the others cannot explain, worst first. One goes at a time, since it also taints its neighbours."""
+    """The runs whose loss the other runs cannot explain, with their relative excess, worst first.
+
+    They are removed one at a time, because an outlier also makes its neighbours look wrong.
+    """
     flagged: dict[int, float] = {}
     for _ in range(_OFF_TREND_ROUNDS):
         kept = np.setdiff1d(np.arange(len(losses)), list(flagged))
@@ -147,7 +158,7 @@ def _off_trend(sizes: Array, losses: Array, priors: Priors) -> dict[int, float]:
 
 
 def _suspects(sizes: Array, losses: Array) -> Array:
-    """The runs furthest from a smooth surface through all of them: refitting without each of many would be slow."""
+    """The few runs that lie furthest from a smooth surface through all. Only these are worth a refit without them."""
     compute, ratio = np.log(sizes / sizes.mean(axis=0)).T
     terms = np.column_stack([np.ones(len(losses)), compute, ratio, compute**2, ratio**2, compute * ratio])
     projection = terms @ np.linalg.pinv(terms)
@@ -156,6 +167,7 @@ def _suspects(sizes: Array, losses: Array) -> Array:
 
 
 def _backtest(curves: Sequence[Curve], estimator: Estimator) -> Backtest | None:
+    """Forecast the largest run from the clearly smaller ones. None if there are too few of those."""
     largest = curves[-1]
     progress = 1.0 if largest.finished else largest.progress
     reached = [(curve, loss) for curve in curves[:-1] if (loss := curve.loss_at(progress))]

@@ -19,7 +19,7 @@ from marin.scaling.results import Checkpoint, Estimate, Fit, Forecast, Method, T
 MAX_EXTRAPOLATION = 100_000
 TESTED_EXTRAPOLATION = 400  # the furthest that the method has been backtested
 
-_LATEST_CURVE_START = 0.25  # A run first evaluated after this cannot lend the shape of its curve.
+_LATEST_CURVE_START = 0.25  # A run whose first evaluation is later than this is no guide to the shape of a whole curve.
 _WIDEST_FACTOR = 2
 _SAME_SIZE = 1.2
 _TREND_POINTS = 24
@@ -37,6 +37,7 @@ def predict(
 
 
 def extrapolate(fit: Fit, target: Target, estimator: Estimator) -> Forecast:
+    """The forecast for `target` from a ladder that has been checked and fitted."""
     ladder = [rung.curve for rung in fit.rungs]
     curves = [whole for rung in fit.rungs if rung.fitted and (whole := completed(rung.curve, ladder))]
     notes = list(fit.notes)
@@ -47,7 +48,7 @@ def extrapolate(fit: Fit, target: Target, estimator: Estimator) -> Forecast:
             "Give the training FLOPs of the whole run, and the parameters used per token."
         )
     if target.flops and not curves[0].flops and not math.isclose(target.flops, plain_flops, rel_tol=0.01):
-        # Attention or the head, counted for the target alone, would flatter it.
+        # FLOPs of attention or of the head, counted for the target but not the rungs, would flatter the forecast.
         notes.append("The ladder has no FLOPs, so the target's too are counted as 6 x params x tokens.")
     target = replace(target, flops=target.flops if target.flops and curves[0].flops else plain_flops)
     goal = Curve("target", target.params, target.tokens, target.flops, ())
@@ -66,7 +67,7 @@ def extrapolate(fit: Fit, target: Target, estimator: Estimator) -> Forecast:
         notes.append(f"The backtest missed its own interval, so every interval is {widening:.1f} times as wide.")
     *trend, final = map(banded, losses, widths * widening)
 
-    if fit.method.name != "default":  # These count a run that stopped early at the checkpoints that it reached.
+    if fit.method.name != "default":  # the standard methods use an unfinished run as far as it got
         stopped = [rung.curve for rung in fit.rungs if rung.final_loss is None]
         along = _along_the_run(sorted(curves + stopped, key=lambda curve: curve.compute), goal, estimator)
     else:
@@ -117,6 +118,7 @@ def _check_reach(curves: Sequence[Curve], goal: Curve) -> list[str]:
 
 
 def _unvaried(rungs: list[float], target: float) -> bool:
+    """Whether all the rungs have about the same value, and the target has another."""
     return max(rungs) / min(rungs) < _SAME_SIZE and not min(rungs) / _SAME_SIZE < target < max(rungs) * _SAME_SIZE
 
 
@@ -128,7 +130,7 @@ def _widening(fit: Fit) -> float:
 
 
 def _path(sizes: Array, goal: Array) -> Array:
-    """Runs to draw the trend through: from the smallest rung, by the ladder's middle shapes, to the target."""
+    """Imagined runs through which a chart draws the trend, from the smallest rung along the ladder to the target."""
     compute, ratio = np.log(sizes).T
     steps = np.linspace(compute.min(), max(compute.max(), math.log(goal[0])), _TREND_POINTS)
     ladder_ends = [compute.min(), compute.max()]
@@ -165,7 +167,7 @@ def _along_the_run(curves: Sequence[Curve], goal: Curve, estimator: Estimator) -
     smooth = guide * np.exp(distance[-1] + held @ np.linalg.lstsq(terms[have], distance[have] - distance[-1])[0])
     if estimator.method.name != "default":
         smooth[have] = losses[have]
-    # The final loss's error is carried through the whole curve, so no checkpoint is surer than it.
+    # An error in the final loss shifts the whole curve, so no checkpoint's interval is narrower than the final one.
     return smooth, np.maximum(np.interp(position, position[have], widths[have]), widths[-1])
 
 

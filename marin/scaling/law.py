@@ -40,29 +40,32 @@ class Priors:
     # Hoffmann et al.'s 20 tokens a parameter, give or take a factor of e.
     best_ratio: float = 20
     best_ratio_spread: float = 1.0
-    # What two seeds differ by, and how far a ladder strays from its law over a decade. The ladder rescales both.
+    # The relative difference between two seeds' losses, and how far a ladder strays from its law over a factor of ten.
+    # Both are rescaled to suit the ladder.
     noise: float = 0.004
     drift: float = 0.015
 
 
 _REFERENCE_FLOPS = 1e20
 _LARGEST_FLOOR_SHARE = 0.9
-_LEAST_SHARE = 0.05  # of the best loss: the residuals of a wildly scattered ladder could carry a forecast below zero
+# No forecast is below this share of the best loss. A wildly scattered ladder could otherwise give a negative one.
+_LEAST_SHARE = 0.05
 # Exponent, sharpness and best ratio in units of their spreads, each along its own axis. The last axis is for the runs.
 _GRID = np.meshgrid(*(np.linspace(-3, 3, size) for size in (31, 11, 19)), [0], indexing="ij", sparse=True)
 _LOG_PRIOR = -0.5 * np.ravel(sum(axis**2 for axis in _GRID))
-_ROUGHNESS = 2.0 ** np.arange(-4, 3.1, 0.5)[:, None]  # multiples of noise and drift, a priori within a factor of e
+# Factors on the noise and the drift, to average over. The prior keeps them within about a factor of e.
+_ROUGHNESS = 2.0 ** np.arange(-4, 3.1, 0.5)[:, None]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """For each target: the loss, and standard deviations relative to it."""
+    """The predicted loss of each target, and its standard deviations as shares of that loss."""
 
     loss: Array
     law_spread: Array  # between the laws that fit the ladder
     stray: Array  # of the target from its law
     noise: float  # of a single run
-    floor: float  # the laws' mean, in nats, as is its spread
+    floor: float  # the laws' mean floor and its spread, both in nats
     floor_spread: float
 
 
@@ -111,7 +114,7 @@ def predict_losses(sizes: Array, losses: Array, targets: Array, priors: Priors, 
 
 
 def _shapes(sizes: Array, priors: Priors) -> Array:
-    """The reducible loss, up to its amplitude: [law, run]."""
+    """For each law and run, the loss above the floor, divided by the law's amplitude."""
     exponent = priors.exponent * np.exp(priors.exponent_spread * _GRID[0])
     sharpness = priors.sharpness * np.exp(priors.sharpness_spread * _GRID[1])
     imbalance = np.log(sizes[:, 1] / priors.best_ratio) - priors.best_ratio_spread * _GRID[2]
@@ -120,7 +123,7 @@ def _shapes(sizes: Array, priors: Priors) -> Array:
 
 
 def _covariance(positions: Array, priors: Priors) -> Array:
-    """Of a random walk over the plane that starts at the largest rung, plus each run's own noise."""
+    """How the runs' deviations from a law covary: a random walk from the largest rung, plus each run's own noise."""
     apart = np.linalg.norm(positions[:, None] - positions[None], axis=-1)
     out = np.linalg.norm(positions, axis=-1)
     return priors.drift**2 * (out[:, None] + out[None] - apart) / 2 + priors.noise**2 * np.eye(len(positions))

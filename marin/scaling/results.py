@@ -82,7 +82,7 @@ class Rung:
 
     curve: Curve
     final_loss: float | None  # completed from another rung's curve if it stopped early; None if too early
-    off_trend: float | None  # if flagged: its loss over what the other rungs predict, less one
+    off_trend: float | None  # if it is off trend, by what share its loss exceeds the other rungs' prediction
     fitted: bool
 
 
@@ -103,7 +103,7 @@ class Backtest:
 
 @dataclass(frozen=True)
 class Fit:
-    """What the ladder says before there is a target. Rungs are in order of FLOPs."""
+    """A ladder that has been checked and backtested, and is ready for any target. Rungs are in order of FLOPs."""
 
     method: Method
     rungs: list[Rung]
@@ -132,7 +132,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class Forecast:
-    """`curve` has every 5% of the run, or nothing if the ladder has final losses only."""
+    """A target's forecast loss. `curve` has a point at every 5%, or none if the ladder has only final losses."""
 
     final: Estimate
     curve: list[Checkpoint]
@@ -165,5 +165,5 @@ class Forecast:
 
 
 def forecast_error(forecast: float, outcome: float) -> float:
-    """Relative to the outcome. Positive when the forecast was too high, that is, too cautious."""
+    """The forecast's error as a share of the outcome. It is positive if the forecast loss was too high."""
     return forecast / outcome - 1

@@ -1,4 +1,7 @@
-"""The standard methods, to compare with. `sizes` and `targets` have a row (FLOPs, tokens per parameter) a run."""
+"""The published ways to fit a ladder, to compare the default with.
+
+`sizes` and `targets` have one row for each run: its FLOPs, and its tokens per parameter.
+"""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ def run_forecast(config: ForecastConfig, ctx: Context) -> None:
 
 
 def check_backtest(fitted: Fit, max_error: float) -> None:
-    """The gate: raise unless the ladder forecast its own largest rung to within `max_error`."""
+    """Raise unless the smaller rungs forecast the largest one to within `max_error`."""
     remedy = "Mend or add rungs, or raise max_backtest_error to go ahead anyway."
     if not (test := fitted.backtest):
         raise MarinError(f"The ladder has too few rungs to backtest itself, so the forecast is withheld. {remedy}")

@@ -20,14 +20,14 @@ from marin.train.steps import whole_run
 
 SWEEP_FILE = "sweep.json"
 
-_EQUAL_COMPUTE = 1.05  # rounding to whole steps and batches stays within this
+_EQUAL_COMPUTE = 1.05  # rounding to whole steps and batches moves a run's FLOPs by less than this factor
 
 type Value = float | int | str | bool | None
 
 
 @dataclass(frozen=True)
 class SweepPoint:
-    """`loss` is the final held-out loss, or None if the run diverged."""
+    """One value of a sweep, and how its run ended. `loss` is the final held-out loss, or None if the run diverged."""
 
     value: Value
     label: str
@@ -61,7 +61,7 @@ class SweepResult:
 
 @dataclass(frozen=True)
 class Sweep[V: Value]:
-    """`step` chooses the best of `values`, and writes what `read_sweep` reads."""
+    """A declared sweep. Its `step` chooses the best of `values`, and writes what `read_sweep` reads."""
 
     step: ExecutorStep
     values: tuple[V, ...]
@@ -74,7 +74,7 @@ class Sweep[V: Value]:
 @dataclass(frozen=True)
 class SweepConfig:
     field: str
-    values: dict[str, Value]  # by label, as are the points
+    values: dict[str, Value]  # both are keyed by each value's label
     points: dict[str, Input]
 
 
@@ -161,7 +161,7 @@ def read_sweep(result: Result, *, prefix: Prefix = None) -> SweepResult:
 
 
 def _label(value: object) -> str:
-    """2 and 2.0 are one point."""
+    """The text that stands for a value in step names. It is the same for 2 and 2.0, so they are one point."""
     if not (value is None or isinstance(value, int | float | str)):
         raise MarinError(f"A sweep's values are numbers, words, booleans or None. Give {value!r} a name, and use that.")
     return str(value) if value is None or not is_number(value) else str(float(value)).removesuffix(".0")

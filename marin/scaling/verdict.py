@@ -25,13 +25,16 @@ HEALTH_LABELS = {"grad_norm": "Gradient norm", "expert_imbalance": "Expert imbal
 
 JUDGED_FROM = 0.1  # Before that, warm-up decides the loss, and it differs between sizes.
 
-_SAME_RUN = 0.1  # A budget cut by a tenth moves the loss by far less than the interval.
-_RECENT = 3  # evaluations that make the run's own level: their median ignores one stray value
+# A run within this share of the forecast's size counts as that run: its loss moves far less than the interval.
+_SAME_RUN = 0.1
+# A run's level, its distance from the forecast, is the median over this many evaluations, so one stray is ignored.
+_RECENT = 3
 _LEAST_NOISE = 0.003  # of one evaluation, in log loss
 _LEAST_BENDS = 5
 _NOISE_WINDOW = 50
-_SHIFT_SIGMAS = 4.0  # a change of level that a long run does not show by chance
-_SHAPE_ERROR = 0.3  # A forecast fall in log loss between two checkpoints is right to within this share, at 90%.
+_SHIFT_SIGMAS = 4.0  # a change of level this large does not happen by chance, even in a long run
+# The forecast fall in log loss between two checkpoints is right to within this share, nine times in ten.
+_SHAPE_ERROR = 0.3
 
 _SPIKE_WINDOW = 50
 _SPIKE_LEAST_HISTORY = 5
@@ -43,7 +46,7 @@ _HEALTH_FACTOR = 2.0
 
 @dataclass(frozen=True)
 class Judged:
-    """One evaluation. `expected` is the final loss as expected once it was known."""
+    """The judgement of one evaluation. `expected` is the final loss to expect, given the evaluations up to this one."""
 
     progress: float
     loss: float
@@ -62,7 +65,7 @@ class Spike:
 
 @dataclass(frozen=True)
 class Health:
-    """A figure of the run, and the range of the rungs' at the same progress."""
+    """A health figure of the run, beside the range that the rungs had at the same progress."""
 
     figure: str
     progress: float
@@ -74,7 +77,7 @@ class Health:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`status`, `reason` and `expected` are those of the latest checkpoint."""
+    """How a run is doing against its forecast. `status`, `reason` and `expected` are those of its latest evaluation."""
 
     status: str
     reason: str
@@ -105,7 +108,10 @@ class Verdict:
 
 
 def judge(curve: Curve, forecast: Forecast, training: Sequence[tuple[float, float]] = ()) -> Verdict:
-    """`training` has (progress, loss) for each step. Without it, spikes are looked for among the evaluations."""
+    """The verdict on any run's curve.
+
+    `training` has the progress and the loss of each update. Without it, spikes are looked for among the evaluations.
+    """
     target = forecast.target
     if max(abs(math.log(curve.params / target.params)), abs(math.log(curve.tokens / target.tokens))) > _SAME_RUN:
         raise MarinError(
@@ -137,7 +143,8 @@ def _judge_checkpoints(points: Sequence[Point], forecast: Forecast) -> list[Judg
     noise = _wobble([math.log(point.loss) for point in largest.points if point.progress >= JUDGED_FROM])
     judged: list[Judged] = []
     offsets: list[float] = []
-    settled: list[tuple[Point, float]] = []  # A shift stays flagged while it lasts, because it never joins these.
+    # The evaluations that define the run's level. Shifted ones never join, so a shift stays flagged while it lasts.
+    settled: list[tuple[Point, float]] = []
     for point in points:
         last = point.progress >= 1 - PROGRESS_SLACK
         if not (last or forecast.curve):
@@ -164,7 +171,7 @@ def _judge_checkpoints(points: Sequence[Point], forecast: Forecast) -> list[Judg
 def _shift(
     offset: float, band: Estimate, recent: Sequence[tuple[Point, float]], forecast: Forecast, noise: float
 ) -> float:
-    """How far the run has left its own level, or 0 if noise and the curve's own error can explain it."""
+    """How far the run's distance from the forecast has changed lately, or 0 if chance could explain that."""
     if not recent:
         return 0.0
     change = offset - statistics.median(earlier for _, earlier in recent)
@@ -187,7 +194,10 @@ def _status(point: Point, band: Estimate, shift: float, since: Point) -> tuple[s
 
 
 def _expected_final(level: float, progress: float, forecast: Forecast, noise: float) -> Estimate:
-    """Weigh the forecast against the run's present level, which says more as less of the fall remains."""
+    """The final loss to expect, between the forecast and where the run is heading.
+
+    The less of its fall in loss remains, the more the run's present distance from the forecast counts.
+    """
     final = forecast.final
     remaining = max(abs(math.log(point.loss / final.loss)) for point in forecast.curve if point.progress > progress)
     remaining = max(remaining, math.log(forecast.at(progress).loss / final.loss))

@@ -36,9 +36,11 @@ from marin.scaling.results import Z_90, Target
 type Ladder = Mapping[str, Seeds]
 
 _DRAWS = 10_000
-_HIGHEST_FLOOR = 0.9  # of the least loss
-_LOCAL_SLOPE = 0.1  # A ladder strays from its law by about a tenth of its fall, and so does its slope at one rung.
-_BEND = 0.25  # of the log of a worth: how far it may leave its trend over a decade that no rung has seen
+_HIGHEST_FLOOR = 0.9  # the floor is at most this share of the lowest loss
+# The least relative error of the exponent: a real ladder's slope differs from its law's by about a tenth.
+_LOCAL_SLOPE = 0.1
+# The share by which the log of a worth may leave its trend, over a factor of ten in FLOPs beyond the rungs.
+_BEND = 0.25
 _RUNGS_FOR_SCATTER = 3
 
 
@@ -54,16 +56,19 @@ class _Law:
 
 @dataclass(frozen=True)
 class _Noise:
-    """The standard error of each rung's difference in log loss, as the seeds tell it."""
+    """The standard error of each rung's difference in log loss, as estimated from the seeds."""
 
     errors: Array
     freedom: int
     about: str
-    together: float = 1.0  # on the error of the rungs' mean, where a seed moves all the rungs the same way
+    together: float = 1.0  # widens the error of the rungs' mean, if a seed moves all the rungs the same way
 
 
 class _Dice:
-    """Seeded, so that the same losses give the same result. Every first draw is zero."""
+    """Random draws with a fixed seed, so that the same losses give the same result.
+
+    The first draw is always zero, which makes the first row of every result the estimate itself.
+    """
 
     def __init__(self, seed: int) -> None:
         self._generator = np.random.default_rng(seed)
@@ -74,12 +79,12 @@ class _Dice:
         return draws
 
     def student(self, freedom: int, columns: int = 1) -> Array:
-        """The columns share one estimate of their spread."""
+        """Draws from Student's t. All the columns of a row share one estimate of their spread."""
         return self.normal(columns) / np.sqrt(self._generator.chisquare(freedom, (_DRAWS, 1)) / freedom)
 
 
 def compare_losses(ladders: Mapping[str, Ladder], target: Target, notes: Sequence[str] = ()) -> Comparison:
-    """Each ladder against the first."""
+    """Compare each ladder with the first, which is the baseline."""
     (name, baseline), *variants = ladders.items()
     least = min(loss for ladder in ladders.values() for rung in ladder.values() for loss in rung.losses)
     law = _law_of(name, list(baseline.values()), target, least)
@@ -94,7 +99,10 @@ def compare_losses(ladders: Mapping[str, Ladder], target: Target, notes: Sequenc
 
 
 def _law_of(name: str, rungs: list[Seeds], target: Target, least_loss: float) -> _Law:
-    """The floor and the target's loss are the forecaster's. The exponent is that of a line through the rungs."""
+    """Draws of the baseline's law.
+
+    The forecaster gives its floor and the target's loss, and a line through the rungs gives its exponent.
+    """
     assert target.flops
     dice, estimator = _Dice(0), Estimator()
     sizes = np.array([(rung.flops, rung.tokens / rung.params) for rung in rungs])
@@ -119,6 +127,7 @@ def _law_of(name: str, rungs: list[Seeds], target: Target, least_loss: float) ->
 
 
 def _variant(baseline: Ladder, ladder: Ladder, law: _Law) -> Variant:
+    """What one ladder is worth against the baseline: at each rung, over the whole ladder, and at the hero."""
     dice = _Dice(1)
     labels = sorted(ladder, key=lambda label: baseline[label].flops)
     pairs, noise = _pairs_and_noise([(baseline[label], ladder[label]) for label in labels])
@@ -188,7 +197,10 @@ def _pairs_and_noise(pairs: list[tuple[Seeds, Seeds]]) -> tuple[list[tuple[Seeds
 def _at_the_hero(
     law: _Law, positions: Array, worths: Array, mean_worth: Array, rung_error: float, freedom: int, dice: _Dice
 ) -> Effect:
-    """A worth may keep to its trend, or level off after the largest rung. The interval holds both cases."""
+    """The effect at the hero's size.
+
+    Beyond the largest rung a worth may keep to its trend or level off, and the interval covers both cases.
+    """
     hero = math.log(law.hero_flops)
     trend = _slope(positions, worths)
     error = max(rung_error, _scatter(positions, worths[0])) / _lever(positions)
@@ -196,8 +208,8 @@ def _at_the_hero(
     decades = max(hero - positions.max(), 0) / math.log(10)
     level = mean_worth + _BEND * _typical(worths[0]) * math.sqrt(decades) * dice.normal()
     cases = [level + trends * (end - positions.mean()) for end in (hero, min(hero, positions.max()))]
-    # The distance magnifies a trend's noise. So an effect is taken to grow only by as much of its trend as stands out
-    # from that, and to fade by all of it: the estimate errs towards no difference.
+    # Extrapolating so far magnifies the noise in a trend. So a growing effect is credited only with the part of its
+    # trend that exceeds that noise, and a fading one is charged all of it. The estimate errs towards no effect.
     noisy = float(np.quantile(np.abs(trends - trend[0]), 0.9))
     clear = max(0.0, 1 - (noisy / trend[0, 0]) ** 2) if freedom and trend[0, 0] else 0.0
     change = trend[0, 0] * (hero - positions.mean()) if freedom else 0.0
@@ -254,11 +266,12 @@ def _mean(draws: Array) -> Array:
 
 
 def _typical(values: Array) -> float:
+    """The root mean square."""
     return math.sqrt(np.square(values).mean())
 
 
 def _lever(positions: Array) -> float:
-    """The noise of one point over that of the slope of a line through them all."""
+    """The error of one point, divided by the error of the slope of a line through all the points."""
     return float(np.linalg.norm(positions - positions.mean()))
 
 

@@ -1,4 +1,4 @@
-"""What a training step is told: the run, the stretch of it to train, and how to operate it."""
+"""The configs of training: a whole run, the stretch of it that one step trains, and the machines that it runs on."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Optimizer, O
 from marin.train.cards import card_named
 
 EVALUATIONS = 20
-# What starting, an evaluation or a save may take beyond the watchdog's limit: they compile, or move terabytes.
+# Starting, evaluating and saving compile code or move terabytes, so the watchdog allows each this much extra time.
 SLOW_SECONDS = 3600
 
 
@@ -25,9 +25,9 @@ def _require(holds: bool, name: str, value: object, wanted: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
-    """When to save, and what to keep. The last step of a phase and every fork point are always kept."""
+    """When to save, and what to keep. The last checkpoint of a phase is always kept, and so is any that a fork uses."""
 
-    every_seconds: float = 600  # a rolling checkpoint, which the next checkpoint replaces
+    every_seconds: float = 600  # between rolling checkpoints, each of which replaces the one before
     keep_every: int | None = None  # steps between permanent checkpoints
 
     def __post_init__(self) -> None:
@@ -79,10 +79,11 @@ class Operation:
 
     @property
     def domains(self) -> int:
+        """How many NVLink domains the run spans. Each holds one whole copy of the model."""
         return self.resources.nodes // (self.resources.nodes_per_domain or self.resources.nodes)
 
     def fitted_to(self, batch: int) -> Operation:
-        """This operation on the most of its machines that share `batch` sequences evenly."""
+        """This operation on as many of its GPUs as can share a batch of `batch` sequences evenly."""
         if batch % self.devices == 0:
             return self
         resources = self.resources
@@ -100,14 +101,14 @@ class RunSpec:
     """A whole run: one schedule that spans pretraining and midtraining."""
 
     model: ModelConfig | LevanterModel
-    optimizer: OptimizerConfig | AdamW | Optimizer  # draccus decodes only the classes that are named
+    optimizer: OptimizerConfig | AdamW | Optimizer  # the subclasses are listed, as draccus decodes no others
     batch: int  # sequences in a step, over all devices
     steps: int
     pretrain_share: float = 0.8
     seed: int = 0
-    data_share: float = 1.0  # a rung draws from this share of each source, to repeat data as its hero will
-    eval_tokens: int = 2**20  # at most this many of each set are scored at every 5%
-    may_diverge: bool = added(False)  # a loss that is not finite is then the run's result, and no failure
+    data_share: float = 1.0  # a rung reads only this share of each source, so that it repeats data like its hero
+    eval_tokens: int = 2**20  # tokens of each held-out set that are scored, at every 5% of the run
+    may_diverge: bool = added(False)  # if so, a loss that is not finite ends the run without failing the step
     operation: Operation = unhashed(Operation())
 
     def __post_init__(self) -> None:
@@ -157,7 +158,10 @@ class RunSpec:
 
 @dataclass(frozen=True)
 class Leg:
-    """The data of a stretch of a run. After `step` updates, batches are read in order from index `sequence`."""
+    """A stretch of a run that has one mixture, batch size and context.
+
+    It begins after `step` updates, and reads its batches in order from the sequence with index `sequence`.
+    """
 
     kind: str  # "pretrain", "midtrain" or "fork"
     step: int
@@ -184,15 +188,19 @@ def sequences_of(legs: tuple[Leg, ...], step: int) -> range:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(RunSpec):
-    """One step's stretch of a run: from the checkpoint `start`, which holds `start_step` updates, to `stop_step`."""
+    """The part of a run that one training step computes.
 
-    legs: tuple[Leg, ...]  # from the run's first update on, as each source's position depends on all of them
+    It goes from the checkpoint `start`, which holds `start_step` updates, until it has made `stop_step`.
+    """
+
+    # All legs since the run's first update, because how far each source has been read depends on all of them.
+    legs: tuple[Leg, ...]
     eval_sets: dict[str, Input]
     stop_step: int
     start_step: int = 0
     start: Input | None = None
-    open_weights: Input | None = added(None)  # in place of fresh ones, in the stretch that starts the run
-    open_origin: Input | None = unhashed(None)  # for the record
+    open_weights: Input | None = added(None)  # an open model's weights, if this step starts the run from them
+    open_origin: Input | None = unhashed(None)  # names that open model, for the model card
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -210,7 +218,10 @@ class TrainConfig(RunSpec):
 
     @property
     def kept_steps(self) -> set[int]:
-        """The permanent checkpoints of this stretch, apart from fork points: phases' ends and every `keep_every`."""
+        """The updates after which a checkpoint is kept for good: the end of each phase, and every `keep_every`.
+
+        Checkpoints that forks need are kept too, but a config does not know of them.
+        """
         every = self.operation.checkpoints.keep_every
         steps = {self.stop_step, *(leg.step for leg in self.legs), *(range(0, self.stop_step, every) if every else ())}
         return {step for step in steps if step > self.start_step}
@@ -225,7 +236,7 @@ class TrainConfig(RunSpec):
 
 
 def count_microbatches(run: RunSpec, devices: int) -> int:
-    """The fewest equal pieces of a batch that respect `microbatch_tokens`. A piece holds at least one sequence."""
+    """Into how few equal pieces a device's batch can be cut within `microbatch_tokens`. A sequence is never cut."""
     rows, limit = run.batch // devices, run.operation.microbatch_tokens or math.inf
     fitting = (count for count in range(1, rows) if rows % count == 0 and rows // count * run.model.context <= limit)
     return next(fitting, rows)

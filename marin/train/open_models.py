@@ -38,7 +38,7 @@ _NO_SAFETENSORS = (
 
 @dataclass(frozen=True)
 class OpenModel:
-    """What `open_model` declared. The model's context is the longest that it takes."""
+    """An open model, as `open_model` declared it. The context of `model` is the longest that it can read."""
 
     model: LevanterModel
     weights: Input  # config.json and safetensors
@@ -46,13 +46,13 @@ class OpenModel:
     origin: Input  # a JSON file with the hub's `name` and `commit`, which are null for a folder
 
     def at_context(self, context: int) -> LevanterModel:
-        """The model of a run with rows of `context` tokens."""
+        """The shape to give a run whose sequences have `context` tokens."""
         return dataclasses.replace(self.model, context=context)
 
 
 @dataclass(frozen=True)
 class FetchConfig:
-    """Either a hub's `name` (or `name@revision`), or a folder's JSON `files` and its `tensors`."""
+    """Where to copy a model from: either a hub's `name` or `name@revision`, or a folder's `files` and `tensors`."""
 
     name: str | None
     files: Input | None
@@ -61,9 +61,10 @@ class FetchConfig:
 
 
 def open_model(name: str, location: str, *, model: LevanterModel | None = None) -> OpenModel:
-    """`<name>/fetch` and `<name>/tokenizer`, for a hub's `name` or `name@revision`, a folder or a bucket's URL.
+    """Declare the steps `<name>/fetch` and `<name>/tokenizer`, which copy a model into the store.
 
-    Its config.json is read now, unless `model` states it, so that a plan needs no hub. The fetch checks that statement.
+    `location` is a hub's `name` or `name@revision`, a folder or a bucket's URL. Its config.json is read at once. To
+    plan without the hub, state the shape as `model`, which the fetch then checks.
     """
     location = os.path.expanduser(str(location))
     if is_folder(location):
@@ -129,6 +130,7 @@ def _copy(file: Path | UPath, target: UPath) -> None:
 
 
 def _described(file: Path | UPath | None, label: str) -> LevanterModel:
+    """The shape that a config.json describes."""
     if file is None or not file.is_file():
         raise MarinError(f"{label} has no {CONFIG_FILE}. Name a model as transformers' `save_pretrained` writes it.")
     try:
@@ -153,7 +155,7 @@ def _require_same(declared: LevanterModel, found: LevanterModel, label: str) -> 
 
 
 def model_differences(given: LevanterModel, wanted: LevanterModel) -> str:
-    """All but the context."""
+    """In words, how two shapes differ apart from their context. It is empty if they do not."""
     ours, theirs = (
         {"family": model.family, "vocab_size": model.vocab_size, **model.fields} for model in (given, wanted)
     )

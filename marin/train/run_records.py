@@ -29,7 +29,7 @@ from marin.model.levanter.declared import AnyModel
 from marin.train.config import Leg, TrainConfig
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
-_STRETCH = ("$class", "legs", "start", "start_step", "stop_step")  # these describe one step, and not its run
+_STRETCH = ("$class", "legs", "start", "start_step", "stop_step")  # fields that differ between a run's phases
 _OWN_CLASSES = {kind.__name__: kind for kind in (TrainConfig, ModelConfig, OptimizerConfig)}
 
 type Reference = Mapping[str, Any]  # an item of a start record's `inputs`
@@ -114,6 +114,7 @@ class RunRecord:
         return tuple(Leg(leg.kind, leg.step, leg.sequence, leg.batch, leg.context, mixture(leg)) for leg in self.legs)
 
     def producer(self, reference: Reference) -> Attempt:
+        """The attempt that wrote the input that `reference` names."""
         entry = self.store.entry(reference["step"], reference["key"])
         if not entry.attempts:
             raise MarinError(
@@ -150,7 +151,7 @@ class RunRecord:
         return read_stored(at_hand.path)
 
     def forecast_step(self) -> int:
-        """The updates that had been made when the run's forecast came on record."""
+        """How many updates the run had made when its forecast was recorded."""
         for record in self.ancestry():
             if any("forecast.json" in self.producer(each).content.manifest for each in record.attempt.after.values()):
                 return record.config["start_step"]
@@ -187,12 +188,15 @@ def _legs_of(start: Start) -> list[RecordedLeg]:
 
 
 def own_parts(tree: dict[str, Any]) -> dict[str, str]:
-    """The class of each part that the user wrote, by the field of the encoded model that holds it."""
+    """The class name of each part that the user wrote, by the field of the encoded model that holds it."""
     return {name: value["$class"] for name, value in tree.items() if isinstance(value, dict) and "$class" in value}
 
 
 def model_from(tree: dict[str, Any], parts: Sequence[Any] = ()) -> AnyModel:
-    """A model from its encoding in a key. A class is only ever taken from `parts`: a file cannot name code to run."""
+    """Decode a model that was encoded for a key.
+
+    Users' classes come only from `parts`, since a stored file must never choose code to run.
+    """
     classes = {kind.__name__: kind for kind in parts if isinstance(kind, type)}
     objects = [part for part in parts if not isinstance(part, type)]
 

@@ -32,7 +32,8 @@ WANDB_FILE = "wandb.url"
 _PHASE = re.compile(r"/(pretrain|midtrain)$")
 _IN_ATTEMPT = re.compile(rf"/{KEY.pattern}/\d+(?=(\.parts/[^/]+)?$)")
 _MOST_NAMED = 20
-_saved: dict[str, tuple[object, Run]] = {}  # by step, so that each checkpoint takes the place of the one before
+# The history in each unfinished step's latest checkpoint, with what tells that checkpoint from the next.
+_saved: dict[str, tuple[object, Run]] = {}
 
 
 def read_run(run: Input | str, *, prefix: str | os.PathLike[str] | None = None) -> Run:
@@ -82,7 +83,7 @@ def group_runs(parents: Mapping[str, str | None]) -> dict[str, list[str]]:
 
 
 def write_live(run: Run, saved_step: int, logs: UPath) -> None:
-    """Publish the rows since the last checkpoint, for those who watch the run."""
+    """Publish the metrics since the last checkpoint, so that `marin track` and the browser can follow the run."""
     rows = [vars(row) for row in run.metrics[saved_step:]]
     url = str(logs / LIVE_FILE)
     storage_for(url).write(url, json.dumps({"run": summary_of(run), "metrics": rows}).encode())
@@ -93,7 +94,7 @@ def find_run(store: Store, name: str) -> Run:
 
 
 def find_runs(store: Store, pattern: str, *, metrics: bool = True) -> list[Run]:
-    """Runs with nothing to show, because they were deleted or have only just begun, are named on standard error."""
+    """The runs whose name matches. One that was deleted or has only just begun is left out, with a note."""
     matches = catalog.matcher(pattern)
     steps = store.names()
     names = {run_name(step) for step in steps if matches(step) or matches(run_name(step))}
@@ -202,6 +203,7 @@ def _latest_phases(store: Store, entries: list[Entry]) -> dict[str, RunRecord]:
 
 
 def _run_of(store: Store, attempt: Attempt, name: str, *, metrics: bool = True) -> Run:
+    """The history of one attempt, with its name and its settings."""
     if attempt.gone:
         raise _NothingToRead(f"The run {name} was deleted from {store.prefix}. Run its experiment again to rebuild it.")
     if attempt.status == "done":
@@ -215,7 +217,7 @@ def _run_of(store: Store, attempt: Attempt, name: str, *, metrics: bool = True) 
 
 
 def _saved_run(attempt: Attempt, checkpoint: Content | Input) -> Run:
-    """A watcher asks every few seconds, and a long run's checkpoint takes seconds to read."""
+    """The history in a checkpoint. It is remembered, because a long run's takes seconds to read and watchers poll."""
     version, known = (str(checkpoint.path), attempt.start.time), _saved.get(attempt.entry.url)
     if known is None or known[0] != version:
         known = _saved[attempt.entry.url] = version, read_history(checkpoint.path)
@@ -223,9 +225,10 @@ def _saved_run(attempt: Attempt, checkpoint: Content | Input) -> Run:
 
 
 def _unfinished_run(store: Store, attempt: Attempt) -> Run:
-    """The last checkpoint's rows, and then the live ones."""
+    """The history of a run in progress: that in its last checkpoint, followed by the live rows."""
     url = f"{attempt.logs_url}/{LIVE_FILE}"
-    live = storage_for(url).read(url)  # first, so that the checkpoint reaches at least to where these rows start
+    # Read the live rows before the checkpoint, so that a save in between leaves no gap between the two.
+    live = storage_for(url).read(url)
     parts = attempt.parts
     saved = None
     if steps := checkpoint_steps(parts):

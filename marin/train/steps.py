@@ -39,7 +39,7 @@ def pretrain(
     start: OpenModel | None = None,
     after: Iterable[ExecutorStep] = (),
 ) -> ExecutorStep:
-    """The first `pretrain_share` of a run, from fresh weights or from those of the open model `start`."""
+    """A step that trains the first `pretrain_share` of a run, from fresh weights or from the open model `start`."""
     return _step(name, _beginning(name, run, "pretrain", mixture, eval_sets, start), after)
 
 
@@ -73,7 +73,7 @@ def midtrain(
 def whole_run(
     name: str, run: RunSpec, pretraining: Mixture, midtraining: Mixture, eval_sets: Mapping[str, Input]
 ) -> ExecutorStep:
-    """Both phases in one step, with the losses that `pretrain` and `midtrain` give."""
+    """One step that trains both phases. It gives the same losses as `pretrain` followed by `midtrain`."""
     first = _beginning(name, run, "pretrain", pretraining, eval_sets, None)
     rest = [_next_leg(first.legs[0], "midtrain", first.stop_step, midtraining)] if first.stop_step < run.steps else []
     return _step(name, dataclasses.replace(first, legs=(*first.legs, *rest), stop_step=run.steps))
@@ -124,7 +124,7 @@ def fork(
     sequence = current.sequence_at(at + skip_batches)
     extends = before.tokens_at(at) + (total - at) * config.batch * config.model.context > before.total_tokens
     forked = Leg("fork", at, sequence, config.batch, config.model.context, mixture or current.mixture, extends)
-    # A mixture that the fork replaces before its first batch must not be in the fork's key.
+    # If the fork replaces a mixture before any batch was read from it, that mixture must not count in the key.
     earlier.append(dataclasses.replace(current, mixture=forked.mixture) if current.step == at else current)
     later = [_next_leg(forked, leg.kind, max(at, boundary), leg.mixture) for leg in before.legs[len(earlier) :]]
     legs = (*earlier, forked, *later)
@@ -132,7 +132,10 @@ def fork(
 
 
 def checkpoint(run: ExecutorStep, step: int | None = None) -> Input:
-    """The checkpoint of a training step's run after `step` updates, by default its last."""
+    """The checkpoint that a run has after `step` updates, by default the last of the training step `run`.
+
+    An earlier phase's checkpoint is found through the steps that `run` continues.
+    """
     config = _config_of(run)
     step = config.stop_step if step is None else step
     if not is_count(step) or step > config.stop_step:
@@ -152,6 +155,7 @@ def checkpoint(run: ExecutorStep, step: int | None = None) -> Input:
 def _beginning(
     name: str, run: RunSpec, kind: str, mixture: Mixture, eval_sets: Mapping[str, Input], start: OpenModel | None
 ) -> TrainConfig:
+    """The config of the step that starts a run."""
     spec = {field.name: getattr(run, field.name) for field in dataclasses.fields(RunSpec)}
     if start is not None:
         if not isinstance(start, OpenModel):
@@ -170,7 +174,7 @@ def _beginning(
 
 
 def _check_tokens(name: str, config: TrainConfig) -> None:
-    """Ids of another tokenizer, or beyond the embedding, would train without an error and mean nothing."""
+    """Refuse data from another tokenizer, or with ids beyond the embedding: it would train, and learn nonsense."""
     data = [*(leg.mixture.plan for leg in config.legs), *config.eval_sets.values()]
     tokenizers = {tokenizer.label: tokenizer for tokenizer in map(tokenizer_of, data) if tokenizer}
     if len(tokenizers) > 1:
@@ -205,6 +209,7 @@ def _next_leg(leg: Leg, kind: str, step: int, mixture: Mixture) -> Leg:
 
 
 def _stretch(start: int, stop: int) -> dict[str, Any]:
+    """The fields that change in a config that continues another. Only a run's first step loads open weights."""
     return {"start_step": start, "stop_step": stop, "open_weights": None, "open_origin": None}
 
 

@@ -22,14 +22,18 @@ from marin.train.runs import WANDB_FILE, run_name
 
 logger = logging.getLogger(__name__)
 
-_MOST_TRAINING_ROWS = 1000  # of a short run, in which W&B would cost more than the updates themselves
+_MOST_TRAINING_ROWS = 1000  # a short run logs at most this many, or W&B would cost more than training
 _LONG_RUN_TOKENS_PER_STEP = 2**16
 _SECONDS_TO_CONNECT = 30
 _SECONDS_TO_FINISH = 60
 
 
 def choose_tracking_id(config: TrainConfig, ctx: Context, inherited: str | None) -> str:
-    """Midtraining continues its pretraining's W&B run, unless another mixture already has. A fork starts its own."""
+    """The id of the W&B run that this step logs to.
+
+    Midtraining continues its pretraining's W&B run, unless a midtraining on another mixture has already done so. A fork
+    starts a run of its own.
+    """
     continues = config.legs[-1].kind == "midtrain" and not any(
         leg.kind == "fork" and leg.step == config.start_step for leg in config.legs
     )
@@ -76,6 +80,10 @@ class WandbLog:
             self._put({"tokens": round(point["progress"] * total_tokens), **band})
 
     def log_rows(self, run: Run, after_step: int, speed: dict[str, float]) -> None:
+        """Queue the updates after `after_step`.
+
+        Every evaluation is logged, even where other updates are thinned out.
+        """
         evaluations = {row.step: row for row in run.evaluations}
         for metric in run.metrics[after_step:]:
             evaluation = evaluations.get(metric.step)
@@ -139,6 +147,7 @@ class WandbLog:
         return run
 
     def _keep_files(self, folder: Path) -> None:
+        """Copy the offline run's files from scratch space into the store, for a later `wandb sync`."""
         for file in folder.glob("wandb/*run-*/*.wandb"):
             target = self._ctx.logs / file.relative_to(folder).as_posix()
             target.fs.put_file(str(file), target.path)

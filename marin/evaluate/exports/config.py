@@ -13,7 +13,11 @@ _LICENSE = re.compile(r"[a-z0-9][a-z0-9.+-]{0,63}")
 
 @dataclass(frozen=True)
 class ExportConfig:
-    """The model's shape and its history come from the checkpoint's own records, and so always match the weights."""
+    """What to export, and how.
+
+    The model's shape and history are not here: they are read from the checkpoint's own records, so they always match
+    the weights.
+    """
 
     checkpoint: Input
     tokenizer: Input

@@ -29,7 +29,10 @@ _WEIGHTS = f"{MODEL}weights/"
 
 @dataclass(frozen=True)
 class _View:
-    """Of one array, whose shape is `sides`. Each axis of the view merges some of the array's, or none if it is 1."""
+    """A rearrangement of one array of the checkpoint, whose own shape is `sides`.
+
+    Each axis of the view merges some of the array's axes. An axis of size 1 merges none.
+    """
 
     array: str
     sides: tuple[int, ...]
@@ -52,7 +55,7 @@ class _View:
         return dataclasses.replace(self, axes=tuple(axes))
 
     def at(self, axis: int, index: int) -> "_View":
-        """Keeps the axis, with a size of 1."""
+        """The view at one index of an axis. The axis stays, with a size of 1."""
         if len(self.axes[axis]) > 1:
             raise _unsupported("cuts merged axes")
         axes = (*self.axes[:axis], (), *self.axes[axis + 1 :])
@@ -64,7 +67,7 @@ class _View:
 
 @dataclass(frozen=True)
 class _Value:
-    """Views, end to end along `axis`."""
+    """A value in the traced conversion: one view, or several that are joined along `axis`."""
 
     views: tuple[_View, ...]
     axis: int | None = None
@@ -83,6 +86,7 @@ class _Value:
 
 
 def hf_layout(model: LevanterModel, dtype: str) -> list[Tensor]:
+    """The tensors of Hugging Face's layout, each with the slices of the checkpoint that make it."""
     blank = skeleton_of(model)
     weights = dict(sorted(weights_of(blank).items()))  # the order in which JAX flattens them
 
@@ -106,6 +110,7 @@ def _whole(path: str, sides: tuple[int, ...]) -> _Value:
 
 
 def _follow(jaxpr: Any, arguments: list[_Value]) -> list[_Value]:
+    """Interpret the traced conversion on views, in place of arrays."""
     known = dict(zip(jaxpr.invars, arguments, strict=True))
     for equation in jaxpr.eqns:
         # Levanter multiplies each matrix by its parametrisation's scale, which is 1.

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 CONFIG_FILE = "config.json"
 OWN_LAYOUT = "marin"  # the `model_type` of an export that is not in Hugging Face's layout
 
-_COPIES_OF_WEIGHTS = 2  # as they are read, and on the device
+_COPIES_OF_WEIGHTS = 2  # loading holds the weights twice: as read, and on the device
 
 
 def load_export(folder: str | os.PathLike[str] | UPath | Input, *, parts: Sequence[Any] = ()) -> TextModel:

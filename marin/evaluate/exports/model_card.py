@@ -66,7 +66,7 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
 
 
 def _phases(record: RunRecord, step: int, at_hand: Sequence[Input]) -> Iterator[_Phase]:
-    """Those in which the checkpoint of `step` has trained. A fork may leave a leg without an update."""
+    """The phases that the checkpoint of `step` has trained in. A leg that a fork left without updates is skipped."""
     legs = record.legs
     stops = [*(min(leg.step, step) for leg in legs[1:]), step]
     for leg, stop in zip(legs, stops, strict=True):
@@ -138,7 +138,7 @@ def _training(record: RunRecord, run: Run, phases: Sequence[_Phase]) -> Iterator
 
 
 def _fork_changes(parent: RunRecord, child: RunRecord) -> str | None:
-    """None if the child is a midtraining step."""
+    """In words, what a fork changed about its parent. None if the child is a midtraining step and no fork."""
     at = child.config["start_step"]
     before, fork = ([leg for leg in record.legs if leg.step <= at][-1] for record in (parent, child))
     if fork.kind != "fork":
@@ -177,7 +177,7 @@ def _data(phases: Sequence[_Phase], origins: dict[str, tuple[str | None, str]]) 
 
 
 def _origin(record: RunRecord, name: str, reference: Reference) -> tuple[str | None, str]:
-    """The hub's data set that a source was read from, if any, and what the card says. Paths and URLs stay private."""
+    """The hub's data set that a source was read from, if any, and the card's words for it. No path or URL is given."""
     queue, seen = [reference], set()
     for each in queue:
         if "step" not in each or (each["step"], each["key"]) in seen:
@@ -223,7 +223,7 @@ def _outcome(run: Run, since: int) -> Iterator[str]:
 
 
 def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) -> Iterator[str]:
-    """The card travels without the report, so it carries every caveat itself."""
+    """The card's section of scores. The card is shared without the report, so it states every caveat itself."""
     yield "## Scores"
     if scores is None:
         yield "No evaluation was attached to this export."

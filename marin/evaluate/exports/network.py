@@ -28,7 +28,7 @@ from levanter.utils.jax_utils import leaf_key_paths
 def load_here(
     model: AnyModel, folder: UPath, tokenizer: Tokenizer, bos_id: int, eos_id: int, *, own_layout: bool = False
 ) -> TextModel:
-    """`folder` is a checkpoint, or an export. The plain kernels run anywhere, and compute in float32."""
+    """Load the checkpoint or the export in `folder`, with the plain kernels, which run anywhere in float32."""
     follow_emulator()
     cache_compilations()
     mesh = build_mesh(model)

@@ -29,7 +29,10 @@ type Arrays = Mapping[str, tuple[tuple[int, ...], str]]  # shape and dtype, by p
 
 @dataclass(frozen=True)
 class Slice:
-    """A checkpoint's array at the `fixed` index of some axes. The others are put in `order`, and merged to `shape`."""
+    """A piece of a checkpoint's array, taken at the `fixed` index of some axes.
+
+    The other axes are put in `order`, and then merged into `shape`.
+    """
 
     array: str
     fixed: dict[int, int]
@@ -39,7 +42,7 @@ class Slice:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Its `slices`, end to end along `axis`. Most have one."""
+    """A tensor of the export: its `slices`, joined along `axis`. Most tensors have only one."""
 
     name: str
     dtype: str
@@ -68,7 +71,8 @@ def own_tensors(arrays: Arrays, dtype: str) -> list[Tensor]:
     for path, (shape, stored) in arrays.items():
         by_layer = path.startswith(f"{MODEL}blocks/") or ".stacked." in path.replace("/", ".")
         split = 0 if not by_layer else 2 if len(shape) > 3 else 1
-        # Gains and the balancing bias take no room, and rounding the bias would change which experts are chosen.
+        # Vectors keep their dtype: they take almost no room, and rounding the balancing bias would change which experts
+        # are chosen.
         exact = stored != "float32" or len(shape) - split < 2 or path == f"{MODEL}bias"
         first, *rest = path.removeprefix(MODEL).split("/")
         for index in np.ndindex(shape[:split]):
@@ -79,7 +83,7 @@ def own_tensors(arrays: Arrays, dtype: str) -> list[Tensor]:
 
 
 def into_shards(tensors: Iterable[Tensor], shard_bytes: float) -> dict[str, list[Tensor]]:
-    """By file name. A tensor that is larger than `shard_bytes` has a file to itself."""
+    """Divide the tensors among files, by file name. A tensor larger than `shard_bytes` has a file to itself."""
     shards: list[list[Tensor]] = []
     room = -1.0
     for tensor in sorted(tensors, key=_place_in_chunks):
@@ -94,12 +98,18 @@ def into_shards(tensors: Iterable[Tensor], shard_bytes: float) -> dict[str, list
 
 
 def _place_in_chunks(tensor: Tensor) -> tuple[str, list[tuple[int, int]]]:
-    """A checkpoint's chunk holds a few experts of many layers and is read whole, so an expert's layers go together."""
+    """A sort key that puts all the layers of one expert together.
+
+    A checkpoint's chunk holds a few experts of many layers and must be read whole, so this order reads the fewest.
+    """
     return tensor.slices[0].array, sorted(tensor.slices[0].fixed.items(), reverse=True)
 
 
 def write_shard(task: tuple[UPath, str, Sequence[Tensor]], folder: UPath) -> None:
-    """The `safetensors` library would copy every tensor before writing it, and cannot write to a bucket."""
+    """Write one safetensors file.
+
+    The `safetensors` library is not used, because it would copy every tensor first and cannot write to a bucket.
+    """
     checkpoint, file_name, tensors = task
     values = {tensor.name: np.empty(tensor.shape, tensor.dtype) for tensor in tensors}
     targets = defaultdict(list)
@@ -126,7 +136,10 @@ def _open_array(checkpoint: UPath, path: str) -> ts.TensorStore:
 
 
 def _fill(array: ts.TensorStore, targets: Sequence[tuple[Slice, np.ndarray]]) -> None:
-    """One chunk at a time, and each once. Asked for a whole tensor, tensorstore would hold all of its chunks."""
+    """Copy slices of an array into their targets, reading each chunk once and holding one at a time.
+
+    If it were asked for a whole tensor, tensorstore would hold all of its chunks at once.
+    """
     chunk_shape: Any = array.chunk_layout.read_chunk.shape
     sides = zip(array.shape, chunk_shape, strict=True)
     spans = ([slice(start, min(start + side, size)) for start in range(0, size, side)] for size, side in sides)

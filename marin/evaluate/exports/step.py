@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 CARD_FILE = "README.md"
 
-_CHUNK_BYTES, _CHUNK_COPIES = 512 << 20, 3  # Levanter's largest chunk, and what reading one takes
+# A checkpoint's largest chunk, and how many copies of it are in memory while it is read.
+_CHUNK_BYTES, _CHUNK_COPIES = 512 << 20, 3
 
 
 def export(
@@ -69,6 +70,7 @@ def export(
 
 
 def _label_in(evaluation: ExecutorStep, weights: Input) -> str:
+    """The label under which an evaluate step scores these weights."""
     subjects = getattr(getattr(evaluation, "config", None), "subjects", None)
     if subjects is None:
         raise MarinError(f"An export's evaluation is {evaluation!r}. Pass what `evaluate` returned.")
@@ -117,7 +119,10 @@ def _layout(
 
 
 def write_weights(folder: UPath, tensors: Sequence[Tensor], shard_bytes: float, ctx: Context) -> None:
-    """Each shard is a part, so a retry writes only those that are missing. Once all are there, they move together."""
+    """Write the safetensors files and their index.
+
+    Each file is a part, so a retry writes only those that are missing. Once all are there, they move into the output.
+    """
     from marin.evaluate.exports.shards import into_shards, write_shard
 
     shards = into_shards(tensors, shard_bytes)
@@ -139,7 +144,7 @@ def write_weights(folder: UPath, tensors: Sequence[Tensor], shard_bytes: float, 
 
 
 def _share(source: UPath, target: UPath) -> None:
-    """No bytes pass through this process: a disk links the file, and a bucket copies it by itself."""
+    """Copy a file without reading it here: a disk links it, and a bucket copies it by itself."""
     if not is_local(str(source)):
         source.fs.cp_file(source.path, target.path)
         return
@@ -150,7 +155,7 @@ def _share(source: UPath, target: UPath) -> None:
 
 
 def _write_tokenizer(result: Input, context: int, folder: UPath) -> None:
-    """Every document of training began with the start marker, so the exported tokenizer adds it, and nothing else."""
+    """Write the tokenizer so that it puts the start marker before a text, as training did, and adds nothing else."""
 
     tokenizer, markers = load_tokenizer(result), read_tokenizer(result)
     bos, eos = tokenizer.id_to_token(markers.bos_id), tokenizer.id_to_token(markers.eos_id)
