@@ -8,6 +8,7 @@ from marin.data.selection import QUALITY_LEVELS
 from marin.data.spec import MAX_TOPICS, Classifier, Embedder, require_range
 from marin.data.stored.shards import Json, Shard, list_shards, map_shards, read_json, spread, write_json, write_stats
 from marin.errors import MarinError
+from marin.executor.planning.corrections import corrected
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 SAMPLE_BYTES_PER_TOPIC = 750_000
 SAMPLE_DOCUMENTS = 30_000
+# With fewer documents than this for each topic, the topics' shares are judged on a sample `WIDER` times as large.
+ENOUGH_DOCUMENTS_PER_TOPIC, WIDER = 250, 8
 SAMPLES_PER_CELL = 2
 SAMPLED_SHARDS = 16
 TOKEN_TABLE = "tokens.npy"  # tokens by shard and cell; in a shard's cache the cells follow one another
@@ -56,29 +59,40 @@ class _Task:
 
 
 def read_topics(result: Input) -> Json:
-    """`names` of the topics in order, and in words how the `embedding` and the `quality` score were made."""
+    """The topics' `names` in order, and a description of how the `embedding` and the `quality` score were made."""
     return read_json(result.path / _TOPICS)
 
 
 def read_cell_samples(result: Input) -> list[list[Json]]:
-    """For each cell of a sorted source, the start of its documents with the lowest hashes: `hash` and `text`."""
+    """For each cell of a sorted source, a few of its documents: the `hash` and the start of the `text` of each."""
     return read_json(result.path / _SAMPLES)
 
 
+@corrected("telling-topics", "topics were named by common words, and one could hold most of the text")
 def fit_on_sample(config: TopicsConfig, ctx: Context) -> None:
     from marin.data.stored.documents import in_batches, sample_sources
     from marin.data.topics.labels import fit_labeller
 
-    sample_bytes = min(config.topics, 100) * SAMPLE_BYTES_PER_TOPIC
-    samples = sample_sources([list_shards(source) for source in config.sources], sample_bytes)
-    documents = spread([document for sample in samples for document in sample], SAMPLE_DOCUMENTS)
+    sources = [list_shards(source) for source in config.sources]
+
+    def sample(topics: int) -> list[tuple[bytes, float]]:
+        samples = sample_sources(sources, min(topics, 100) * SAMPLE_BYTES_PER_TOPIC)
+        return spread([document for batch in samples for document in batch], SAMPLE_DOCUMENTS)
+
+    documents = sample(config.topics)
     if not documents:
         raise MarinError(
             "No document is left to train on: all are duplicates, held out, or share passages with the evaluation "
             "text. See `removed` in the stats.json of each data/<source>/screen, and perhaps set `curate: false`."
         )
     batches = list(in_batches(documents))
-    labeller, names = fit_labeller(batches, config.topics, config.seed, _located(config.embedding), config.classifier)
+    more = (
+        sample(WIDER * config.topics) if len(documents) < ENOUGH_DOCUMENTS_PER_TOPIC * min(config.topics, 100) else []
+    )
+    wider = list(in_batches(more)) if len(more) > len(documents) else []
+    labeller, names = fit_labeller(
+        batches, config.topics, config.seed, _located(config.embedding), config.classifier, wider
+    )
     labeller.write(ctx.output)
     description = {
         "names": names,
@@ -135,6 +149,7 @@ def sort_source(config: SortConfig, ctx: Context) -> None:
 
 
 def lowest_hashes(samples: list[Json]) -> list[Json]:
+    """The samples to keep. Choosing by hash gives the same ones however the documents are sharded."""
     return sorted(samples, key=lambda sample: sample["hash"])[:SAMPLES_PER_CELL]
 
 
@@ -169,6 +184,7 @@ def _sort_shard(task: _Task, folder: "UPath") -> Json:
 
 
 def fit_topics(name: str, config: TopicsConfig) -> ExecutorStep:
+    """A step that finds and names the topics, and sets the cut-offs between quality levels, on a sample."""
     return ExecutorStep(name, fit_on_sample, config, version="1", facts={"topics": config.topics})
 
 

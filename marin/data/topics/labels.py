@@ -1,9 +1,5 @@
 """Each document's topic and quality level, and the fit on a sample that decides them."""
 
-import collections
-import math
-import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,17 +11,17 @@ from marin.data.selection import QUALITY_LEVELS
 from marin.data.spec import Classifier, Embedder
 from marin.data.stored.arrays import read_array, write_array
 from marin.data.stored.documents import Batch
+from marin.data.topics.clusters import cluster, cluster_evenly, is_lopsided, nearest
 from marin.data.topics.embeddings import BUCKETS, embed, word_counts
+from marin.data.topics.names import name_topics
 from marin.errors import MarinError
 
-NAME_WORDS = 3
 _ARRAYS = ("idf", "centroids", "cutoffs")
-_NAMEABLE = re.compile(r"[^\W\d_]{3,20}")
 
 
 @dataclass(frozen=True)
 class Labeller:
-    """A cell's number is topic * 5 + level, both counted from 0."""
+    """Gives each document its cell, whose number is topic * 5 + quality level, both counted from 0."""
 
     idf: np.ndarray
     centroids: np.ndarray
@@ -43,9 +39,9 @@ class Labeller:
             write_array(folder / f"{name}.npy", getattr(self, name))
 
     def cells(self, batch: Batch, own_cutoffs: np.ndarray | None) -> np.ndarray:
-        """`own_cutoffs` are for a source whose documents came with scores."""
+        """Each document's cell. With `own_cutoffs`, its level comes from the score that its source gave it."""
         words = split_words(batch.texts)
-        topics = _nearest(embed(batch.texts, words, self.embedding, self.idf), self.centroids)
+        topics = nearest(embed(batch.texts, words, self.embedding, self.idf), self.centroids)
         if own_cutoffs is None:
             levels = np.searchsorted(self.cutoffs, _quality(batch, words, self.classifier))
         else:
@@ -54,56 +50,40 @@ class Labeller:
 
 
 def fit_labeller(
-    batches: Sequence[Batch], topics: int, seed: int, embedding: str | Embedder | None, classifier: Classifier | None
+    batches: Sequence[Batch],
+    topics: int,
+    seed: int,
+    embedding: str | Embedder | None,
+    classifier: Classifier | None,
+    wider: Sequence[Batch] = (),
 ) -> tuple[Labeller, list[str]]:
-    """A labeller whose topics are numbered from the largest down, and their names."""
+    """A labeller whose topics are numbered from the largest down, and their names.
+
+    `wider` is a larger sample, for when `batches` have too few documents to tell how the text falls into the topics.
+    """
     words = [split_words(batch.texts) for batch in batches]
     texts = [text for batch in batches for text in batch.texts]
     used_by = sum((np.count_nonzero(word_counts(some), axis=0) for some in words), np.zeros(BUCKETS))
-    # Rounded, like the centroids, so that the last bits of a platform's arithmetic do not reach the store.
+    # Rounded, so that the last bits of a platform's arithmetic do not reach the store.
     idf = np.log((2 + len(texts)) / (1 + used_by)).round(3).astype(np.float32)
     vectors = np.concatenate([embed(b.texts, w, embedding, idf) for b, w in zip(batches, words, strict=True)])
-    centroids = _cluster(vectors, topics, seed)
-    centroids = centroids[np.argsort(-np.bincount(_nearest(vectors, centroids), minlength=len(centroids)), stable=True)]
+    centroids = cluster(vectors, topics, seed)
+    counts = np.bincount(nearest(vectors, centroids), minlength=len(centroids))
+
+    if wider:
+        texts = [text for batch in wider for text in batch.texts]
+        vectors = np.concatenate([embed(batch.texts, split_words(batch.texts), embedding, idf) for batch in wider])
+    sizes = np.array([len(text) for text in texts])
+    if is_lopsided(nearest(vectors, centroids), sizes, topics):
+        centroids = cluster_evenly(vectors, sizes, topics, seed)
+        counts = np.bincount(nearest(vectors, centroids), sizes, len(centroids))
+    centroids = centroids[np.argsort(-counts, stable=True)]
 
     scores = np.concatenate([_quality(b, w, classifier) for b, w in zip(batches, words, strict=True)])
     cutoffs = level_cutoffs(scores, np.concatenate([batch.sizes for batch in batches]))
-    return Labeller(idf, centroids, cutoffs, embedding, classifier), _names(texts, _nearest(vectors, centroids), topics)
-
-
-def _cluster(vectors: np.ndarray, topics: int, seed: int) -> np.ndarray:
-    """k-means with centroids of length 1. Plain k-means lets one short centroid swallow every unusual document."""
-    from scipy.cluster.vq import kmeans2
-
-    count = min(topics, len({vector.tobytes() for vector in vectors}))
-    rng = np.random.default_rng(seed)
-    chosen, distances = [], np.ones(len(vectors))
-    for _ in range(count):  # k-means++, whose SciPy version recomputes every distance for each new centroid
-        chosen.append(rng.choice(len(vectors), p=distances / distances.sum()))
-        distances = np.minimum(distances, (1 - vectors @ vectors[chosen[-1]]).round(4).clip(1e-9))
-    centroids = vectors[chosen]
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # an empty cluster keeps its centroid
-        for _ in range(20):
-            centroids, _ = kmeans2(vectors, centroids, iter=1, minit="matrix", check_finite=False)
-            centroids /= np.maximum(np.linalg.norm(centroids, axis=1, keepdims=True), 1e-12)
-    return centroids.round(4)
-
-
-def _nearest(vectors: np.ndarray, centroids: np.ndarray) -> np.ndarray:
-    return (vectors @ centroids.T).argmax(axis=1)
-
-
-def _names(texts: list[bytes], assigned: np.ndarray, topics: int) -> list[str]:
-    """Each topic's distinctive words: used by many of its documents, and by a smaller share of the others."""
-    used: list[collections.Counter[str]] = [collections.Counter() for _ in range(topics)]
-    for text, topic in zip(texts, assigned, strict=True):
-        used[topic].update(set(_NAMEABLE.findall(text[:3000].decode(errors="ignore").lower())))
-    overall = sum(used, collections.Counter())
-    names = []
-    for counts, size in zip(used, np.bincount(assigned, minlength=topics).tolist(), strict=True):
-        ranked = sorted((-n * math.log(n / size * len(texts) / overall[word]), word) for word, n in counts.items())
-        names.append(", ".join(word for _, word in ranked[:NAME_WORDS]) or "(no words)")
-    return names
+    return Labeller(idf, centroids, cutoffs, embedding, classifier), name_topics(
+        texts, nearest(vectors, centroids), topics
+    )
 
 
 def level_cutoffs(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -1,9 +1,11 @@
 import json
 
+import numpy as np
 import pytest
 
 from marin import MarinError
 from marin.data import DataSpec, Source, composition, prepare, read_composition, read_stats
+from marin.data.topics.names import name_topics
 from tests.data.corpora import build, prose, vocabulary, write_source
 
 
@@ -83,3 +85,24 @@ def test_a_source_that_curation_empties_and_more_topics_than_documents_are_no_ob
     sources = {name: write_source(tmp_path, name, ["one text", "?!"]) for name in ("a", "copy")}
     table, _ = composed(tmp_path, sources, topics=8)
     assert [(source["read"], source["documents"]) for source in table["sources"]] == [(2, 2), (2, 0)]
+
+
+def test_no_topic_swallows_the_text_where_small_groups_stand_apart(tmp_path):
+    """Plain k-means gives the three groups of short documents a topic each, and all the long ones to the fourth."""
+    notices = [text for seed in (1, 2, 3) for text in prose(seed, 60, (20, 30))]
+    sources = {"a": write_source(tmp_path, "a", notices + prose(0, 80, (400, 600)), curate=False)}
+    table, _ = composed(tmp_path, sources, topics=4)
+    assert max(topic["share"] for topic in table["topics"]) < 0.4
+
+
+def test_names_are_words_of_content_in_any_language():
+    expected = {
+        "This is what they are for: the bees, that bee and their honey in a hive.": "bee, hive, honey",
+        "Das ist nicht für die Bienen, und auch der Honig nicht.": "bienen, honig",
+        "यह मधुमक्खी के लिए है": "मधुमक्खी",
+        "これはハチミツではありません": "ハチミツ",
+        "我们\uff0c蜜蜂": "蜜蜂",
+        "They don't, see https://example.org/bees": "(no words)",
+    }
+    texts = [text.encode() for text in expected for _ in range(20)]
+    assert name_topics(texts, np.repeat(range(len(expected)), 20), len(expected)) == list(expected.values())
