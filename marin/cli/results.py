@@ -68,7 +68,8 @@ def ls(arguments: argparse.Namespace) -> int:
 
 def show(arguments: argparse.Namespace) -> int:
     """Show a result's config, inputs and attempts."""
-    found = catalog.details(catalog.find(open_store(arguments), arguments.step))
+    entry = catalog.find(open_store(arguments), arguments.step)
+    found = catalog.details(entry) | {"code_changes": catalog.code_changes(entry)}
     if arguments.json:
         print_json(found)
         return 0
@@ -89,6 +90,7 @@ def show(arguments: argparse.Namespace) -> int:
         "Facts": list(found["facts"].items()),
         "Parts": list(found["parts"].items()),
         "Attempts": [_attempt_row(attempt) for attempt in found["attempts"]],
+        "Changes in code": found["code_changes"],
     }
     for title, rows in sections.items():
         if rows:

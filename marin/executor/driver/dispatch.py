@@ -10,8 +10,8 @@ from typing import Any
 from marin.errors import MarinError
 from marin.executor.config.encoding import deliver
 from marin.executor.config.restoring import restore
-from marin.executor.planning.corrections import made_with
 from marin.executor.planning.node import Node
+from marin.executor.planning.notices import code_of_attempt
 from marin.executor.planning.plan import Plan
 from marin.executor.planning.reasons import differences
 from marin.executor.step import Input, source
@@ -45,7 +45,7 @@ class Dispatcher:
         wiring = self._as_recorded(node, recorded) if recorded else self._as_declared(node)
         # Resuming or rebuilding a result does not change what it started after.
         earlier = resumed or node.result
-        watched = wiring.identity["watched"] | {"corrections": made_with(node.step.fn, resumed)}
+        watched = code_of_attempt(node, wiring.identity)
         job = Job(
             prefix=entry.prefix,
             name=entry.name,

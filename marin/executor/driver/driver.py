@@ -18,9 +18,9 @@ from marin.executor.driver.journal import Journal, Origin
 from marin.executor.driver.outcome import Outcome
 from marin.executor.driver.scheduler import Scheduler
 from marin.executor.planning import consent
-from marin.executor.planning.corrections import correction_notice
 from marin.executor.planning.graph import as_steps, build_graph, matching, select
 from marin.executor.planning.node import Node
+from marin.executor.planning.notices import notices
 from marin.executor.planning.plan import Choices, Plan
 from marin.executor.planning.reasons import explain
 from marin.executor.step import ExecutorStep
@@ -81,7 +81,7 @@ def _agreed_plan(steps: list[ExecutorStep], settings: Settings, store: Store, or
         plan = Plan(store, select(nodes, only), choices, origin.series)
         explain(plan)
         display.say(plan_text(plan.nodes, in_full=settings.dry_run))
-        if notice := correction_notice(plan):
+        for notice in notices(plan):
             display.say(notice)
         questions = {node: question for node in plan.nodes if (question := consent.question_for(plan, node))}
         if not questions:

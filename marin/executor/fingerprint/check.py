@@ -10,7 +10,8 @@ from marin.executor.fingerprint.values import constant_hash
 class CodeCheck:
     """Small enough to travel with an attempt."""
 
-    def __init__(self, fingerprint: Fingerprint) -> None:
+    def __init__(self, fingerprint: Fingerprint, has_user_code: bool) -> None:
+        self.has_user_code = has_user_code  # in the key or under a version. Most of Marin's own steps have none.
         self._definitions: dict[tuple[str, str], tuple[str, str]] = {}
         self._constants: dict[tuple[str, str], str] = {}
         for found in fingerprint.examined:

@@ -59,6 +59,11 @@ class Fingerprint:
     libraries: list[Import]
 
     @functools.cached_property
+    def has_user_code(self) -> bool:
+        """The user's functions, classes and variables are named after their module, unlike a step's `fn`."""
+        return any("." in name and not name.startswith("config.") for name in self.names)
+
+    @functools.cached_property
     def names(self) -> dict[str, str]:
         """A short hash for each function, class and constant, so that a plan can say which one changed."""
         return name_hashes(found.names for found in self.examined)

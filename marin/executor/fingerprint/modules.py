@@ -24,7 +24,7 @@ from marin.executor.fingerprint.syntax import (
     uses_of,
 )
 
-_MARIN = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))) + os.sep
+MARIN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__)) + os.sep
 
 
@@ -35,7 +35,7 @@ def is_user_file(path: str) -> bool:
         return not path.startswith("<frozen")
     real = os.path.realpath(path) + os.sep
     installed = {"site-packages", "dist-packages"}.intersection(real.split(os.sep))
-    return not installed and not real.startswith((_MARIN, _STANDARD_LIBRARY))
+    return not installed and not real.startswith((MARIN_FOLDER, _STANDARD_LIBRARY))
 
 
 def is_user_module(name: str) -> bool:
@@ -121,8 +121,13 @@ class Source:
 
     @functools.cached_property
     def as_script(self) -> "Bindings":
+        return Bindings(self.script_body)
+
+    @functools.cached_property
+    def script_body(self) -> list[ast.stmt]:
+        """The top-level statements, with those under `if __name__ == "__main__"` in their place."""
         blocks = (each.body if isinstance(each, ast.If) and _is_main_block(each) else [each] for each in self.tree.body)
-        return Bindings([statement for block in blocks for statement in block])
+        return [statement for block in blocks for statement in block]
 
     @functools.cached_property
     def changed_by_functions(self) -> set[str]:

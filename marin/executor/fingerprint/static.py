@@ -20,9 +20,13 @@ from marin.executor.fingerprint.syntax import Chain, Definition, Import, syntax_
 DYNAMIC_NAMES = frozenset({"globals", "eval", "exec"})
 
 
+def is_marin(module: str) -> bool:
+    return module.partition(".")[0] == "marin"
+
+
 def is_marin_stage(module: str) -> bool:
     """Marin's code that can shape a result, which the executor does not."""
-    return (module + ".").startswith("marin.") and not (module + ".").startswith("marin.executor.")
+    return is_marin(module) and not (module + ".").startswith("marin.executor.")
 
 
 class SourceResolver:
@@ -125,7 +129,7 @@ class Written(CodePiece):
                 reaches += resolver.name(self.module, chain)
             for imported in uses.imports:
                 reaches += resolver.imported_in(self.module, imported)
-        names = contents_by_name(self.source, self.name)
+        names = contents_by_name(self.source, self.name, pathless=self.in_marin)
         return Examined([*map(syntax_hash, statements)], names, reaches, (self.module, self.source, self.name))
 
 
@@ -157,8 +161,11 @@ def _own_statements(source: Source, name: str) -> list[ast.stmt]:
     return [each for each in statements if not isinstance(each, Definition) or each.name == name]
 
 
-def contents_by_name(source: Source, name: str) -> dict[str, Any]:
-    """A top-level name's content, for a plan to compare. A class is split into its methods and the rest."""
+def contents_by_name(source: Source, name: str, *, pathless: bool = False) -> dict[str, Any]:
+    """A top-level name's content, for a plan to compare. A class is split into its methods and the rest.
+
+    With `pathless`, a name that is imported from one of Marin's modules counts like one that is defined in place.
+    """
     label = f"{source.name}.{name}"
     groups: dict[str, list[ast.stmt]] = {label: _own_statements(source, name)}
     match groups[label]:
@@ -171,8 +178,20 @@ def contents_by_name(source: Source, name: str) -> dict[str, Any]:
             for method in body:
                 if isinstance(method, ast.FunctionDef):
                     groups.setdefault(f"{label}.{method.name}", []).append(method)
-    imports = source.on_import.imports
-    return {
-        label: [[syntax_hash(each), [imports.get(chain[0]) for chain in uses_of(each).names]] for each in statements]
-        for label, statements in groups.items()
-    }
+    return {label: [_content(source, each, pathless) for each in group] for label, group in groups.items()}
+
+
+def _content(source: Source, statement: ast.stmt, pathless: bool) -> list:
+    """The statement's syntax, and where each name that it uses is imported from."""
+    uses = uses_of(statement)
+    origins = [source.on_import.imports.get(chain[0]) for chain in uses.names]
+    if pathless:
+        origins = [[each for each in imports or () if not is_marin(each.module)] or None for imports in origins]
+        if any(is_marin(imported.module) for imported in uses.imports):
+            statement = _WithoutMarinImports().visit(copy.deepcopy(statement))
+    return [syntax_hash(statement), origins]
+
+
+class _WithoutMarinImports(ast.NodeTransformer):
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.ImportFrom | None:
+        return None if is_marin(node.module or "") else node

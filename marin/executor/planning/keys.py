@@ -15,7 +15,7 @@ from marin.executor.fingerprint.graph import CodePiece, CodeReader, Fingerprint
 from marin.executor.fingerprint.live import Members, Value, members_of
 from marin.executor.fingerprint.marin_code import MarinCode
 from marin.executor.fingerprint.modules import is_user_module
-from marin.executor.fingerprint.static import is_marin_stage
+from marin.executor.fingerprint.static import is_marin, is_marin_stage
 from marin.executor.fingerprint.syntax import Import
 from marin.executor.planning.file_names import name_rule
 from marin.executor.step import ExecutorStep, Input
@@ -37,7 +37,7 @@ class Identifier:
         self.reader = CodeReader()
         self.marin = MarinCode(self.reader)
         self._class_pieces: Callable[[type], list[CodePiece]] = functools.cache(self._pieces_of_class)
-        self._checks: dict[int, CodeCheck] = {}
+        self._checks: dict[tuple[int, int], CodeCheck] = {}
 
     def identify(self, step: ExecutorStep) -> "Identity":
         try:
@@ -62,10 +62,10 @@ class Identifier:
             raise MarinError(f"Step {step.name}: {error}") from None
         return Identity(step, config, versions, code, watched, self)
 
-    def check_for(self, code: Fingerprint) -> CodeCheck:
-        if id(code) not in self._checks:
-            self._checks[id(code)] = CodeCheck(code)
-        return self._checks[id(code)]
+    def check_for(self, code: Fingerprint, watched: Fingerprint) -> CodeCheck:
+        if (id(code), id(watched)) not in self._checks:
+            self._checks[id(code), id(watched)] = CodeCheck(code, code.has_user_code or watched.has_user_code)
+        return self._checks[id(code), id(watched)]
 
     def _pieces_of_class(self, kind: type) -> list[CodePiece]:
         return [
@@ -97,7 +97,11 @@ class Identity:
 
     @property
     def code_check(self) -> CodeCheck:
-        return self._identifier.check_for(self.code)
+        return self._identifier.check_for(self.code, self._watched_code())
+
+    @property
+    def reader(self) -> CodeReader:
+        return self._identifier.reader
 
     def key(self, digests: Mapping[str, str]) -> str:
         return hash_json([self.step.name, self.nameless_key(digests)])
@@ -111,13 +115,16 @@ class Identity:
 
     def record(self, digests: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, Any]:
         """What an attempt stores, so that later plans can say what has changed since."""
-        watched = self._watched_code()
         return {
             **self._summary(digests, labels),
             "unhashed": {path: without_secrets(tree, path) for path, tree in self.config.unhashed.items()},
-            "watched": {"user": watched.names, **self._identifier.marin.record(self._marin_roots(watched))}
-            | ({"labels": dict(labels)} if name_rule(self.step) else {}),
+            "watched": self.watched() | ({"labels": dict(labels)} if name_rule(self.step) else {}),
         }
+
+    def watched(self) -> dict[str, Any]:
+        """Hashes of the code that is outside the key: the user's under a version, and Marin's."""
+        watched = self._watched_code()
+        return {"user": watched.names, **self._identifier.marin.record(self._marin_roots(watched))}
 
     def explain(self, old: Record, digests: Mapping[str, str], labels: Mapping[str, str]) -> list[str]:
         """Why the key differs from that of a recorded attempt. Inputs that have no digest yet are passed over."""
@@ -127,13 +134,17 @@ class Identity:
         names = ((found["label"], labels[path]) for path, found in old["inputs"].items())
         return [f"{was} was renamed to {now}" for was, now in names if was != now]
 
-    def drift(self, old: Record) -> list[str]:
-        """Changes since a recorded attempt in the code that a version stands in for."""
+    def drift(self, recorded: Record) -> list[str]:
+        """Changes in the user's code under a version, since an attempt recorded what `watched` gave."""
         if not self.versions:
             return []
-        recorded = old["watched"]
-        changes = _code_differences(recorded["user"], self._watched_code().names)
-        return changes + _code_differences(recorded["marin"], self._identifier.marin.names_now(recorded))
+        before, now = recorded["user"], self._watched_code().names
+        if is_marin(getattr(self.step.fn, "__module__", None) or ""):  # its name may change with an upgrade
+            before, now = ({name: names[name] for name in names if name != "fn"} for names in (before, now))
+        return code_differences(before, now)
+
+    def marin_has_changed(self, recorded: Record) -> bool:
+        return any(self._identifier.marin.changes(recorded))
 
     @functools.cached_property
     def _recipe(self) -> str:
@@ -169,7 +180,7 @@ def explain(old: Record, new: Record) -> list[str]:
         if before != after:
             reasons.append(f"{'version' if label == 'fn' else f'version of {label}'}: {before} -> {after}")
     if old["code"]["hash"] != new["code"]["hash"] and old["versions"].keys() == new["versions"].keys():
-        reasons += _code_differences(old["code"]["names"], new["code"]["names"]) or ["code: what it imports changed"]
+        reasons += code_differences(old["code"]["names"], new["code"]["names"]) or ["code: what it imports changed"]
     return reasons
 
 
@@ -178,9 +189,13 @@ def watched_differences(old: Record, new: Record) -> list[str]:
     reasons: list[str] = []
     for path in old["unhashed"].keys() & new["unhashed"].keys():
         reasons += config_differences(old["unhashed"][path], new["unhashed"][path], path)
-    for owner in ("user", "marin"):
-        reasons += _code_differences(old["watched"][owner], new["watched"][owner])
-    return sorted(reasons)
+    return sorted(reasons + watched_code_differences(old["watched"], new["watched"]))
+
+
+def watched_code_differences(old: Record, new: Record) -> list[str]:
+    """How the code outside the key differed between two attempts."""
+    marin = code_differences(MarinCode.comparable(old), MarinCode.comparable(new))
+    return code_differences(old["user"], new["user"]) + marin
 
 
 def _input_differences(old: Record, new: Record) -> Iterator[str]:
@@ -195,12 +210,18 @@ def _input_differences(old: Record, new: Record) -> Iterator[str]:
     yield from reasons
 
 
-def _code_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    changed = [name for name in new if name in old and old[name] != new[name]]
+def code_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """From two tables of names and hashes. A name that has moved to another module, or with its file, is the same."""
+    gone: dict[str, list[str]] = {}
+    for name in old.keys() - new.keys():
+        gone.setdefault(name.rpartition(".")[2], []).append(name)
+    earlier = {name: [name] if name in old else gone.get(name.rpartition(".")[2], []) for name in new}
+    changed = [name for name, names in earlier.items() if names and new[name] not in map(old.get, names)]
     if changed:  # whatever else is newly reached, or no longer, follows from these
         return [f"code: {name} changed" for name in changed]
-    added = [f"code: {name} added" for name in new if name not in old]
-    return added + [f"code: {name} removed" for name in old if name not in new]
+    found = {name for names in earlier.values() for name in names}
+    added = [f"code: {name} added" for name, names in earlier.items() if not names]
+    return added + [f"code: {name} removed" for name in old if name not in found]
 
 
 def without_secrets(tree: Any, name: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from marin.basics.formatting import plural, quantity
 from marin.executor.planning.node import Node
+from marin.executor.planning.notices import changes_since_last_attempt
 from marin.executor.planning.plan import Plan
 from marin.executor.store.entry import Attempt, Entry
 
@@ -65,7 +66,7 @@ def _causes(node: Node, previous: Entry | None) -> list[str]:
     if node.lookup.damage:
         return [*causes, rebuild_cause(node)]
     if node.resumes:
-        return causes + _resumed_causes(node.resumes)
+        return causes + _resumed_causes(node, node.resumes)
     if node.entry and node.entry.attempts:
         return [*causes, "its unfinished run was deleted"]
     if node.undecided:
@@ -86,15 +87,17 @@ def _cached_causes(node: Node) -> list[str]:
         return [f"unfinished, but only its part {', '.join(sorted(node.wanted_parts))} is needed"]
     if node.result.gone:
         return ["its output was deleted, and nothing needs it"]
-    drift = [] if node.lookup.kept else node.identity.drift({"watched": node.result.end.watched})
+    drift = [] if node.lookup.kept else node.identity.drift(node.result.end.watched)
     causes = [f"version {node.step.version} keeps the result", *drift] if drift and node.step.version else drift
     if other_code := node.result.end.other_code:
         causes.append(f"other code finished it under --keep ({', '.join(other_code)})")
+    elif changes := node.result.end.watched.get("changed_during_run"):
+        causes.append(f"it was resumed with other code ({', '.join(changes)})")
     return causes
 
 
-def _resumed_causes(last: Attempt) -> list[str]:
-    causes = [f"{_LAST_TIME.get(last.status, last.status)} last time"]
+def _resumed_causes(node: Node, last: Attempt) -> list[str]:
+    causes = [f"{_LAST_TIME.get(last.status, last.status)} last time", *changes_since_last_attempt(node)]
     if count := len(last.part_records()):
         causes.append(f"resumes from {plural(count, 'part')}")
     return causes

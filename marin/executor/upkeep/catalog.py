@@ -1,6 +1,7 @@
 """What the commands do with one result: find it by the name that was typed, describe, verify, pin or cancel it."""
 
 import difflib
+import itertools
 import os
 import re
 import time
@@ -8,7 +9,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from marin.errors import MarinError
-from marin.executor.planning.keys import explain, watched_differences
+from marin.executor.fingerprint.graph import CodeReader
+from marin.executor.fingerprint.marin_code import MarinCode
+from marin.executor.planning.keys import code_differences, explain, watched_code_differences, watched_differences
 from marin.executor.step import check_name
 from marin.executor.store import records
 from marin.executor.store.content import Content, damage, join
@@ -150,6 +153,19 @@ def details(entry: Entry) -> dict[str, Any]:
         "parts": {} if shown.gone else {name: part.url for name, part in shown.content.parts.items()},
         "attempts": [_attempt_details(attempt) for attempt in entry.attempts],
     }
+
+
+def code_changes(entry: Entry) -> list[tuple[str, str]]:
+    """When and how the code outside the key changed: from each attempt to the next, and Marin's since the last."""
+    rows = []
+    for earlier, later in itertools.pairwise(entry.attempts):
+        before, after = earlier.start.identity, later.start.identity
+        keyed = (each["watched"].get("in_place_of_key", each["code"]["names"]) for each in (before, after))
+        changes = code_differences(*keyed) + watched_code_differences(before["watched"], after["watched"])
+        rows += [(f"before attempt {later.number}", change) for change in changes]
+    last = entry.attempts[-1]
+    since = MarinCode(CodeReader()).changes(last.start.identity["watched"])
+    return rows + [(f"since attempt {last.number}", change) for change in since]
 
 
 def _attempt_details(attempt: Attempt) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.fingerprint.check import CodeCheck
+from marin.executor.fingerprint.loaded import Loaded
 from marin.executor.step import Resources
 from marin.executor.store.content import Content
 from marin.executor.store.records import End, Status
@@ -69,3 +70,4 @@ class Ending:
     traceback: str | None = None
     warnings: tuple[str, ...] = ()
     pruned: frozenset[str] = field(default_factory=frozenset)  # parts that leave the result, but still have records
+    loaded: Loaded = field(default_factory=dict)  # the user's modules in the process that ran the step

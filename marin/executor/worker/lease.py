@@ -162,7 +162,7 @@ class Lease:
             files=files,
             parts={name: vars(part) for name, part in parts.items()},
             after=job.after,
-            watched=job.identity.get("watched"),
+            watched=job.identity.get("watched", {}) | {"loaded": ending.loaded},
             other_code=job.identity.get("other_code", []),
         )
         if job.expected and job.expected.digest != end.digest:

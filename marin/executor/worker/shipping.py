@@ -18,7 +18,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
-from marin.executor.fingerprint.modules import Location, is_user_file, locate
+from marin.executor.fingerprint.loaded import Loaded, record_loaded
+from marin.executor.fingerprint.modules import Location, is_user_file, locate, read_source, source_from
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,23 @@ def installed_snapshot() -> str | None:
 def loaded_user_modules() -> list[str]:
     modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
     return [name for name, module in modules.items() if _is_users(vars(module).get("__file__"))]
+
+
+def loaded_code() -> Loaded:
+    """For an attempt's record: the user's modules in this process, as the snapshot or the disk has them."""
+    snapshot = next((finder for finder in sys.meta_path if isinstance(finder, Snapshot)), None)
+    return _loaded_code(snapshot, tuple(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)  # most steps load nothing new
+def _loaded_code(snapshot: Snapshot | None, names: tuple[str, ...]) -> Loaded:
+    shipped = snapshot._modules if snapshot else {}
+    sources = {name: read_source(str(sys.modules[name].__file__)) for name in set(loaded_user_modules()) - set(shipped)}
+    for name, module in shipped.items():
+        if module.path and name in names:
+            sources[name] = source_from(module.path, module.source)
+    # multiprocessing gives the script a second name
+    return record_loaded({name: source for name, source in sources.items() if source and name != "__mp_main__"})
 
 
 def _locate(name: str) -> Location:

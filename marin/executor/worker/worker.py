@@ -22,6 +22,7 @@ from marin.executor.worker.job import Ending, Job
 from marin.executor.worker.lease import claim
 from marin.executor.worker.parts import Parts
 from marin.executor.worker.progress import Progress
+from marin.executor.worker.shipping import loaded_code
 from marin.executor.worker.stopping import Lost, Preempted, Signals, Stopped
 
 # Gives the step's function and config. It may import the user's modules, and so may fail like the step itself.
@@ -111,7 +112,8 @@ class Call:
         if inspect.iscoroutine(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
             raise MarinError("The step's function is async or a generator, so its body never ran. Use a plain def.")
         self.signals.raise_if_stopped()
-        return Ending("done", warnings=tuple(ctx.warnings), pruned=frozenset(parts.pruned))
+        loaded = loaded_code() if self._job.code_check.has_user_code else {}
+        return Ending("done", warnings=tuple(ctx.warnings), pruned=frozenset(parts.pruned), loaded=loaded)
 
     def _ending_for(self, error: BaseException) -> Ending:
         if self.signals.terminated:
