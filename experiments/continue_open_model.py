@@ -84,11 +84,10 @@ def build(options: Options) -> list[ExecutorStep] | Action:
 
 def summarise(outcome: Outcome) -> None:
     for step in outcome.steps:
-        if step.name.endswith("/midtrain") and "/mix/" not in step.name:
-            run = read_run(outcome[step])
-            print(f"Held-out loss of {run.name}:")
-            for row in filter(None, [run.initial, *run.evaluations[3::4]]):
-                print(f"{row.loss:10.4f}  {f'after {row.step:,} updates' if row.step else 'as published'}")
+        run = read_run(outcome[step])
+        print(f"Held-out loss of {run.name}:")
+        for row in filter(None, [run.initial, *run.evaluations[3::4]]):
+            print(f"{row.loss:10.4f}  {f'after {row.step:,} updates' if row.step else 'as published'}")
 
 
 if __name__ == "__main__":
