@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup hero test test-quick test-wheel lint lock
+.PHONY: setup hero test test-quick test-gpu test-wheel lint lock
 
 # The CUDA packages are added where nvidia-smi lists a card. GPU=1 adds them anyway, and GPU=0 declines them.
 GPU ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo 1 || echo 0)
@@ -26,7 +26,11 @@ test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: setup
-	$(BIN)/pytest -m "not slow and not optional" $(ARGS)
+	$(BIN)/pytest -m "not slow and not optional and not compiler" $(ARGS)
+
+# Compiles the heroes for their GPUs, which needs the CUDA packages (4 GB) and no card.
+test-gpu: .venv/.cuda
+	$(BIN)/pytest -m compiler $(ARGS)
 
 test-wheel: setup
 	scripts/test_wheel.sh $(ARGS)

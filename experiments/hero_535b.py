@@ -20,12 +20,14 @@ from marin import ExecutorStep, MarinError, Outcome, executor_main
 from marin.data import Corpus, DataSpec, Mixture, composition, load_data_file, mix, prepare
 from marin.evaluate import evaluate, export, sample
 from marin.executor import Action
+from marin.model import Kernels
 from marin.report import closing_table, report
 from marin.scaling import Design, Method, Target, costs_text, fit, forecast, hero_days_within, ladder
 from marin.train import OpenModel, Operation, card_named, check_fit, midtrain, open_model, pretrain
 
 MOST_GPUS = 2**20
 MOST_SEEDS = 100
+KERNELS = {"gpu": Kernels.for_gpu(), "plain": Kernels()}
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,15 @@ class Options:
     max_backtest_error: float | None = None  # hold the hero back if the ladder's backtest is worse, as 0.03 for 3%
     beside: str | None = None  # open models to score beside the hero: hub names or folders, with commas between
     eval_context: int | None = None  # score every model at this context, and not each at its own
-    preflight: bool = False  # run nothing: lower each training step on its mesh, and report memory, storage and days
+    preflight: bool = False  # run nothing: compile each training step for its GPUs, and report memory and days
     card: str | None = None  # your GPU, as A100, 'RTX 4090' or '48GB,362TFLOPS'. Left out: this machine's
     utilisation: float | None = None  # the share of the card's peak that you measured, as 0.3 for 30%
     deadline: float | None = None  # days in which the data, the ladder and the hero must all end
+    kernels: str | None = None  # gpu or plain, in place of the scale's own. On a CPU the GPU's run in an interpreter
 
     def __post_init__(self) -> None:
+        if self.kernels is not None and self.kernels not in KERNELS:
+            raise MarinError(f"--kernels is {self.kernels!r}. Choose from {', '.join(KERNELS)}.")
         if self.scale is not None and self.scale not in SCALES:
             raise MarinError(f"There is no scale {self.scale!r}. Choose from {', '.join(SCALES)}.")
         for name in ("hero_flops", "gpus", "days", "deadline"):
@@ -226,7 +231,7 @@ def machines_of(options: Options) -> Machines:
     if options.utilisation and not (gpus or card):
         note("--utilisation changes nothing here: this scale trains on the CPU.")
     racks = scale == "full" and (options.scale == "full" or not options.gpus)
-    return Machines(scale, options.gpus, card, options.utilisation, racks)
+    return Machines(scale, options.gpus, card, options.utilisation, racks, KERNELS.get(options.kernels or ""))
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Moving a scale's runs onto the user's own GPUs: how many, which card, and the share of its peak to expect."""
 
 import dataclasses
-import math
 import os
 import shutil
 import subprocess
@@ -10,10 +9,10 @@ from dataclasses import dataclass
 from scales import SCALES, UTILISATION, gb200s, h100s, on_machines
 
 from marin import MarinError
+from marin.model import Kernels
 from marin.scaling import Design
 from marin.train import Card, Operation, card_named
 
-_STATE_BYTES = 8e9  # about what the weights and the optimizer of the smaller scales' heroes take, whatever the batch
 _WITHOUT_NVLINK = 0.5  # an assumption: the experts' all-to-all and the gradients then travel over PCIe
 _UNKNOWN_TERAFLOPS = 100
 
@@ -27,6 +26,7 @@ class Machines:
     card: str | None = None
     utilisation: float | None = None
     racks: bool = False  # GB200 racks, unless `card` names another
+    kernels: Kernels | None = None
 
     def place(self, design: Design) -> Design:
         """The design with every run on these machines. A run whose batch is too small for all the GPUs uses fewer."""
@@ -40,13 +40,17 @@ class Machines:
 
     def operation(self, usual: Operation) -> Operation:
         """What a run gets in place of the scale's own operation."""
+        placed = self._on_cards(usual)
+        return dataclasses.replace(placed, kernels=self.kernels or placed.kernels)
+
+    def _on_cards(self, usual: Operation) -> Operation:
         if not (self.gpus or self.card or usual.resources.gpu):
             return usual
         count = self.gpus or usual.devices
         racks = card_named(self.card).name == "GB200" and count % 64 == 0 if self.card else self.racks
         as_it_is = count == usual.resources.total_gpus and racks == (usual.card == "GB200")
         tuned = usual if as_it_is else gb200s(count) if racks else h100s(count)
-        card, tuned_for = card_named(self.card or tuned.card), card_named(tuned.card)
+        card = card_named(self.card or tuned.card)
         resources = tuned.resources
         if card.name == "GB200" and not racks and count > 4:
             if count % 4 or count > 64:
@@ -56,7 +60,6 @@ class Machines:
             tuned,
             resources=resources,
             card=card.name,
-            microbatch_tokens=_microbatch_tokens(tuned.microbatch_tokens, card, tuned_for),
             utilisation=self.utilisation or self._estimated_utilisation(card, count),
         )
 
@@ -67,14 +70,6 @@ class Machines:
         feeding = (card.memory_bandwidth / card.peak_flops) / (usual.memory_bandwidth / usual.peak_flops)
         linked = 1 if card.nvlink or count == 1 else _WITHOUT_NVLINK
         return round(UTILISATION[scale] * min(1, feeding) * linked, 3)
-
-
-def _microbatch_tokens(tuned: int | None, card: Card, tuned_for: Card) -> int | None:
-    """Halve the tuned microbatch until it takes no more of this card's free memory than it did of the other's."""
-    share = max(card.usable_bytes - _STATE_BYTES, 1e9) / (tuned_for.usable_bytes - _STATE_BYTES)
-    if share >= 1:
-        return tuned
-    return max(1, (tuned or 65_536) >> math.ceil(-math.log2(share)))
 
 
 def card_here(gpus: int) -> tuple[str, str] | None:

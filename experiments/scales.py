@@ -48,9 +48,7 @@ def h100s(count: int) -> Operation:
     gpus = count // nodes
     return Operation(
         resources=Resources(cpu=2 * gpus, gpu=gpus, nodes=nodes, nodes_per_domain=1),
-        kernels=dataclasses.replace(
-            Kernels.for_gpu(), exchange="fixed"
-        ),  # the ragged all-to-all is proven only on GB200s
+        kernels=Kernels.for_gpu(),
         microbatch_tokens=32_768,
         checkpoints=Checkpoints(every_seconds=900, keep_every=2000),
         watchdog_seconds=900,
@@ -63,7 +61,7 @@ def gb200s(count: int) -> Operation:
         raise MarinError(f"{count} GB200s are not whole racks. Use a multiple of 64.")
     return Operation(
         resources=Resources(cpu=64, gpu=4, accelerator="GB200", nodes=count // 4, nodes_per_domain=16),
-        kernels=Kernels.for_gpu(),
+        kernels=dataclasses.replace(Kernels.for_gpu(), capacity_factor=1.15),  # the Marin team's capacity
         microbatch_tokens=65_536,
         checkpoints=Checkpoints(every_seconds=3600, keep_every=6000),
         watchdog_seconds=900,

@@ -35,6 +35,7 @@ def _private_environment(shared_folder):
         del os.environ[name]
     os.environ["NETRC"] = str(shared_folder / "no-netrc")
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["MARIN_PREFLIGHT"] = "formula"  # the same with or without the CUDA packages
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared_folder / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # Tests compile far more than they compute.

@@ -67,11 +67,13 @@ def write_samples(config: SampleConfig, ctx: Context) -> None:
     from marin.evaluate.generation import TextModel, continuations
     from marin.train.checkpoints import load_model
     from marin.train.devices import join_ranks, model_mesh
+    from marin.train.sizing.start import sound_kernels
 
     tokenizer = load_tokenizer(config.tokenizer)
     markers, samples = read_tokenizer(config.tokenizer), list[Sample]()
     with join_ranks(config.operation, ctx), model_mesh(config.model, config.operation) as mesh:
-        network = load_model(config.model, config.operation.kernels, config.checkpoint.path, mesh)
+        kernels = sound_kernels(config.model, config.operation.kernels, ctx)
+        network = load_model(config.model, kernels, config.checkpoint.path, mesh)
         model = TextModel(network, mesh, tokenizer, markers.bos_id, markers.eos_id)
         if long := sum(len(model.encode(prompt)) > model.context for prompt in config.prompts):
             ctx.warn(f"{long} of the prompts exceed the context of {model.context} tokens. The model saw their ends.")

@@ -22,6 +22,7 @@ from marin.evaluate.scores import Scores, write_scores
 from marin.train.checkpoints import load_model
 from marin.train.config import SLOW_SECONDS
 from marin.train.devices import join_ranks, model_mesh
+from marin.train.sizing.start import sound_kernels
 
 ROWS_FILE = "rows.npy"
 
@@ -47,7 +48,8 @@ def _score_subject(number: int, subject: Subject, config: EvaluateConfig, ctx: C
 
     ctx.allow(SLOW_SECONDS)
     with model_mesh(subject.model, config.operation) as mesh:
-        model = load_model(subject.model, config.operation.kernels, subject.checkpoint.path, mesh)
+        kernels = sound_kernels(subject.model, config.operation.kernels, ctx)
+        model = load_model(subject.model, kernels, subject.checkpoint.path, mesh)
         for name, given in config.sets.items():
             if part_name(number, name) in ctx.parts:
                 continue

@@ -1,6 +1,5 @@
 """Attention: local layers with a window and rotary positions, global layers with neither."""
 
-import functools
 import math
 from typing import Self
 
@@ -10,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from marin.model import levanter_kernels
 from marin.model.config import ModelConfig
 from marin.model.kernels import Kernels
+from marin.model.kernels.attention import attend
 from marin.model.layers import CausalFilter, rms_normalize
 from marin.model.parameters import Group, Size, parameter, random
 
@@ -39,6 +38,7 @@ class Attention(eqx.Module):
             key_filter=CausalFilter.create(kv_width),
         )
 
+    @jax.named_scope("attention")
     def __call__(self, x: Array, segments: Array, is_global: Array, config: ModelConfig, kernels: Kernels) -> Array:
         """x: [token, width]. segments: [batch, position]. `is_global` is traced: one block serves every layer."""
         # Heads are [batch, position, kv head, query of that kv head, head_size] throughout.
@@ -50,14 +50,9 @@ class Attention(eqx.Module):
         q = _rotate(rms_normalize(q, config.query_scale), is_global, config)
         k = _rotate(rms_normalize(k), is_global, config)
 
-        if kernels.attention == "plain":
-            # Queries and keys are normalised, which bounds the scores. The recipe's cannot overflow.
-            may_overflow = config.query_scale * math.sqrt(config.head_size) > _LARGEST_SAFE_SCORE
-            y = plain_attention(q, k, v, segments, jnp.where(is_global, segments.shape[1], config.window), may_overflow)
-        else:
-            # The kernels need the window at compile time.
-            attend = functools.partial(levanter_kernels.flash_attention, q, k, v, segments, kernels.attention)
-            y = jax.lax.cond(is_global, lambda: attend(None), lambda: attend(config.window))
+        # Queries and keys are normalised, which bounds the scores. The recipe's cannot overflow.
+        may_overflow = config.query_scale * math.sqrt(config.head_size) > _LARGEST_SAFE_SCORE
+        y = attend(q, k, v, segments, kernels, config.window, is_global, may_overflow)
 
         gate = 2 * jax.nn.sigmoid(x @ self.head_gate.astype(x.dtype))
         y = _without_own_value(y, v) * gate.reshape(*q.shape[:-1], 1)
@@ -84,24 +79,8 @@ def _rotate(heads: Array, is_global: Array, config: ModelConfig) -> Array:
     return jnp.concatenate([part.astype(heads.dtype) for part in turned], axis=-1)
 
 
-def plain_attention(q: Array, k: Array, v: Array, segments: Array, window: Array | int, may_overflow: bool) -> Array:
-    """Softmax attention with all scores in memory, which is the fastest way on a CPU with a short context."""
-    batch, length, kv_heads, group, size = q.shape
-    # Scores are [batch, kv head, key, query]: the long axis last, for the vector units.
-    distance = jnp.repeat(np.arange(length), group) - np.arange(length)[:, None]
-    same_document = segments[:, :, None] == jnp.repeat(segments, group, axis=1)[:, None, :]
-    visible = (distance >= 0) & (distance < window) & same_document
-    q, k, v = (heads.swapaxes(1, 2).reshape(batch, kv_heads, -1, size) for heads in (q / math.sqrt(size), k, v))
-    scores = jnp.matmul(k, q.mT, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible[:, None], scores, -jnp.inf)
-    if may_overflow:
-        scores -= jax.lax.stop_gradient(scores.max(axis=2, keepdims=True))
-    weights = jnp.exp(scores)
-    y = jnp.einsum("bhkq,bhkd->bhqd", weights.astype(v.dtype), v) * (1 / weights.sum(axis=2)[..., None])
-    return y.astype(v.dtype).reshape(batch, kv_heads, length, group, size).swapaxes(1, 2)
-
-
 def _without_own_value(y: Array, v: Array) -> Array:
+    """Remove from each head's output its component along the token's own value."""
     wide = v.astype(jnp.float32)
     along = jnp.sum(y * wide, axis=-1, keepdims=True) / (jnp.sum(wide * wide, axis=-1, keepdims=True) + 1e-6)
     return (y - along * wide).astype(y.dtype)

@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 
 from marin.model.config import ModelConfig
+from marin.model.kernels import Kernels
+from marin.model.kernels.router import best_experts
 
 # Bins are cut from the float32 format, 8 to each power of two on either side of zero. They narrow towards zero,
 # which is where the quantile lies once the load is even.
@@ -62,15 +64,10 @@ class Totals(eqx.Module):
         return jnp.mean(self.routing.dropped / self.routing.load.sum(axis=-1))
 
 
-def choose_experts(scores: Array, bias: Array, config: ModelConfig) -> tuple[Array, Array, Array]:
+def choose_experts(scores: Array, bias: Array, config: ModelConfig, kernels: Kernels) -> tuple[Array, Array, Array]:
     """From scores [token, expert]: the chosen experts and their weights [token, choice], and the margins' histogram."""
     biased = jax.lax.stop_gradient(scores + bias)
-    # One at a time: on a CPU, `top_k` becomes a sort that takes thirty times as long.
-    remaining, choices = biased, []
-    for _ in range(config.experts_per_token):
-        choices.append(jnp.argmax(remaining, axis=-1, keepdims=True))
-        remaining = jnp.where(choices[-1] == jnp.arange(config.experts), -jnp.inf, remaining)
-    chosen, cut_off = jnp.concatenate(choices, axis=-1), remaining.max(axis=-1, keepdims=True)
+    chosen, cut_off = best_experts(biased, config.experts_per_token, kernels)
     # sigmoid(s) over its sum, in a form that survives every chosen sigmoid rounding to zero.
     weights = jax.nn.softmax(jax.nn.log_sigmoid(_pick(scores, chosen)))
     return chosen, config.routed_scale * weights, _histogram(biased - cut_off)
@@ -92,6 +89,7 @@ def next_bias(bias: Array, margins: Array, config: ModelConfig) -> Array:
     return beta.mean(axis=-1, keepdims=True) - beta
 
 
+@jax.named_scope("histogram")
 def _histogram(margins: Array) -> Array:
     experts = margins.shape[-1]
     code = jax.lax.bitcast_convert_type(jnp.abs(margins), jnp.int32) >> _BITS_WITHIN_BIN

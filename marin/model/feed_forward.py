@@ -3,13 +3,17 @@
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from marin.model.balancing import Routing, choose_experts
 from marin.model.config import ModelConfig
-from marin.model.dispatch import mix_experts, swiglu
 from marin.model.kernels import Kernels
+from marin.model.kernels.exchange import mix_experts
+from marin.model.kernels.experts import swiglu
+from marin.model.kernels.router import router_scores
 from marin.model.layers import rms_normalize
 from marin.model.parameters import Group, Size, parameter, random
 
@@ -36,12 +40,14 @@ class RoutedExperts(eqx.Module):
             from_latent=random(latent, config.width),
         )
 
+    @jax.named_scope("latent")
     def __call__(self, x: Array, bias: Array, config: ModelConfig, kernels: Kernels) -> tuple[Array, Routing]:
-        scores = jnp.matmul(x.astype(jnp.float32), self.router, precision="highest")
-        chosen, weights, margins = choose_experts(scores, bias, config)
-        load = jnp.bincount(chosen.ravel(), length=config.experts)
+        with jax.named_scope("router"):
+            chosen, weights, margins = choose_experts(router_scores(x, self.router, kernels), bias, config, kernels)
+            load = jnp.bincount(chosen.ravel(), length=config.experts)
         latent = rms_normalize(x @ self.to_latent, self.latent_gain)
-        mixed, dropped = mix_experts(latent, chosen, weights, load, (self.gate, self.up, self.down), kernels)
+        mixed, dropped = mix_experts(latent, chosen, weights, (self.gate, self.up, self.down), kernels)
+        mixed = checkpoint_name(mixed, "mixed")  # keeping this sum spares keeping each expert's output
         return mixed @ self.from_latent, Routing(load, margins, dropped)
 
 
@@ -55,6 +61,7 @@ class SharedExperts(eqx.Module):
         experts, width, hidden = config.shared_experts, config.width, config.shared_width
         return cls(random(experts, width, hidden), random(experts, width, hidden), random(experts, hidden, width))
 
+    @jax.named_scope("shared_experts")
     def __call__(self, x: Array) -> Array:
         # Side by side, the experts are one wider SwiGLU.
         width = x.shape[-1]

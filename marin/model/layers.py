@@ -33,6 +33,7 @@ class GatedNorm(eqx.Module):
         width, rank = config.width, config.gate_rank
         return cls(gain=jnp.ones(width), down=random(width, rank), up=random(rank, width))
 
+    @jax.named_scope("norm")
     def __call__(self, x: Array) -> Array:
         y = rms_normalize(x, self.gain)
         return y * jax.nn.sigmoid(jax.nn.silu(y @ self.down) @ self.up)
@@ -47,6 +48,7 @@ class CausalFilter(eqx.Module):
     def create(cls, channels: int) -> Self:
         return cls(taps=jnp.broadcast_to(jnp.eye(FILTER_TAPS, 1), (FILTER_TAPS, channels)))
 
+    @jax.named_scope("filter")
     def __call__(self, x: Array, segments: Array) -> Array:
         """x: [token, channels]. segments: [batch, position]."""
         positions = jnp.arange(segments.shape[1])

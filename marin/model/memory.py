@@ -12,13 +12,16 @@ import numpy as np
 from jax import Array
 
 from marin.model.config import ModelConfig, feed_forward_part, layer_params
-from marin.model.kernels import Kernels, block_pieces
+from marin.model.kernels import Kernels, block_pieces, recomputes_blocks
+from marin.model.kernels.attention import XLA_FLASH_BLOCK
+from marin.model.kernels.experts import block_size
+from marin.model.kernels.loss import LOSS_BLOCK
 from marin.model.levanter.declared import LevanterModel, uses_flash_attention
-from marin.model.levanter_kernels import FLASH_BLOCK, LOSS_BLOCK
 from marin.model.part_layers import PartModule, RunningLayer
 from marin.model.parts import Part
 
 _FLOAT32 = 4
+_KEPT_BY_AUTODIFF = 2.5  # without recomputing, a layer keeps its float32 intermediates as well as its working arrays
 
 
 def activation_bytes(config: ModelConfig, kernels: Kernels, sequences: int, expert_shards: int) -> int:
@@ -26,42 +29,80 @@ def activation_bytes(config: ModelConfig, kernels: Kernels, sequences: int, expe
     number = np.dtype(kernels.compute_dtype).itemsize
     exchanged = expert_shards > 1 and kernels.exchange != "gather"
     tokens = sequences * config.context
-    block = (
-        tokens // block_pieces(kernels, sequences, config.context) * _block_bytes_per_token(config, kernels, exchanged)
-    )
-    kept = config.layers * (tokens * config.width * number if kernels.recompute else block)
-
-    # Whole matrices and their gradients: one layer's, and the embedding and head.
+    piece = tokens // block_pieces(kernels, sequences, config.context)
     experts_held = config.experts // expert_shards if exchanged else config.experts
-    matrices = 2 * number * layer_params(config, experts_held)
-    vocabulary = (_FLOAT32 + number) * config.vocab_size * config.width
+    block = piece * _block_bytes_per_token(config, kernels, exchanged)
+    block += _copies_of_experts(config, kernels, piece, experts_held)
+    matrices = number * layer_params(config, experts_held)  # one layer's, gathered whole
 
-    logits = config.vocab_size if kernels.loss == "plain" else min(config.vocab_size, LOSS_BLOCK)
-    loss = tokens * 3 * _FLOAT32 * (logits + config.width)
-    return int(kept + vocabulary + max(block + matrices, loss + vocabulary))
+    kept: float
+    if recomputes_blocks(kernels):
+        kept = config.layers * tokens * config.width * number
+    elif kernels.recompute:
+        kept = config.layers * tokens * _matmul_results_per_token(config, kernels, exchanged)
+    else:
+        kept = config.layers * (_KEPT_BY_AUTODIFF * block + matrices)
+    stream = 7 * tokens * config.width * number  # the arrays between blocks, their gradients, and the norms at the ends
+    return int(kept + stream + _ends(config, kernels, tokens, block + 2 * matrices))
 
 
 def levanter_activation_bytes(model: LevanterModel, kernels: Kernels, sequences: int) -> int:
     """`activation_bytes` for one of Levanter's models, whose layers take all the sequences at once."""
     number, counts, tokens = np.dtype(kernels.compute_dtype).itemsize, model.counts, sequences * model.context
-    keys = (
-        min(model.context, FLASH_BLOCK) ** 2 / model.context if uses_flash_attention(model, kernels) else model.context
-    )
+    keys = _keys_in_memory(model.context, kernels) if uses_flash_attention(model, kernels) else model.context
+    scores = _FLOAT32 * 3 * counts.heads * keys
     # Each matrix's output and its gradient, and the norms and attention, which are in float32.
-    block = tokens * (2 * number * counts.layer_outputs + _FLOAT32 * (8 * model.width + 3 * counts.heads * keys))
-    matrices = 2 * number * counts.layer_params
-    kept = model.layers * (tokens * model.width * number if kernels.recompute else block + matrices / 2)
-    vocabulary = (_FLOAT32 + number) * model.vocab_size * model.width
-    is_fused = kernels.loss != "plain" and not model.fields.get("final_logit_softcapping")
-    loss = tokens * 3 * _FLOAT32 * (min(model.vocab_size, LOSS_BLOCK if is_fused else model.vocab_size) + model.width)
-    return int(kept + vocabulary + max(block + matrices, loss + vocabulary))
+    block = tokens * (2 * number * counts.layer_outputs + _FLOAT32 * 8 * model.width + scores)
+    matrices = number * counts.layer_params
+    kept: float
+    if recomputes_blocks(kernels):
+        kept = model.layers * tokens * model.width * number
+    elif kernels.recompute:
+        kept = model.layers * tokens * (number * (counts.layer_outputs + 3 * model.width) + scores)
+    else:
+        kept = model.layers * (block + matrices)
+    if model.fields.get("final_logit_softcapping"):
+        kernels = dataclasses.replace(kernels, loss="plain")
+    return int(kept + _ends(model, kernels, tokens, block + 2 * matrices))
 
 
-def evaluation_bytes(config: ModelConfig, kernels: Kernels) -> int:
-    """To drop no token, evaluation gathers all experts of a layer."""
+def evaluation_bytes(config: ModelConfig, kernels: Kernels, tokens: int) -> int:
+    """To drop no token, evaluation gathers all experts of a layer, and the grouped matmul joins two of their three."""
     number = np.dtype(kernels.compute_dtype).itemsize
-    layer = layer_params(config, config.experts)
-    return number * layer + (_FLOAT32 + number) * config.vocab_size * config.width
+    block = tokens * _block_bytes_per_token(config, kernels, exchanged=False)
+    block += _copies_of_experts(config, kernels, tokens, config.experts)
+    return int(_ends(config, kernels, tokens, block + 2 * number * layer_params(config, config.experts)))
+
+
+def _ends(model: ModelConfig | LevanterModel, kernels: Kernels, tokens: int, block: float) -> float:
+    """The whole embedding and head, beside either a block at work or the loss."""
+    number = np.dtype(kernels.compute_dtype).itemsize
+    table = model.vocab_size * model.width
+    bytes_of_logits = {
+        "plain": 3 * _FLOAT32 * model.vocab_size,
+        "whole": (_FLOAT32 + number) * model.vocab_size,
+        "fused": 3 * _FLOAT32 * min(model.vocab_size, LOSS_BLOCK),
+    }[kernels.loss]
+    loss = tokens * (bytes_of_logits + 3 * _FLOAT32 * model.width) + (_FLOAT32 + number) * table
+    return (_FLOAT32 + number) * table + max(block, loss)
+
+
+def _matmul_results_per_token(config: ModelConfig, kernels: Kernels, exchanged: bool) -> float:
+    """What one block keeps under recompute="elementwise": its input, and the result of each matmul and transfer."""
+    number = np.dtype(kernels.compute_dtype).itemsize
+    kept: float = number * (3 * config.width + 2 * config.gate_rank)
+    if config.attention is None:
+        heads = 2 * (config.heads + config.local_kv_heads) * config.head_size
+        scores = _FLOAT32 * config.heads * (config.context if kernels.attention == "plain" else 2)
+        kept += number * (heads + config.width) + scores
+    else:
+        kept += _part_bytes(config.attention, config, kernels)
+    if (part := feed_forward_part(config)) is not None:
+        return kept + _part_bytes(part, config, kernels)
+    rows = _rows_per_token(config, kernels, exchanged)
+    routed = rows * (2 * config.expert_width + config.latent_width * (exchanged + (kernels.experts == "blocks")))
+    always = 2 * (config.shared_experts * config.shared_width + config.latent_width + config.width)
+    return kept + number * (routed + always) + _FLOAT32 * (2 * config.experts + 8 * rows)
 
 
 def _block_bytes_per_token(config: ModelConfig, kernels: Kernels, exchanged: bool) -> float:
@@ -72,22 +113,38 @@ def _block_bytes_per_token(config: ModelConfig, kernels: Kernels, exchanged: boo
     )
 
 
+def _keys_in_memory(context: int, kernels: Kernels) -> float:
+    """For how many keys each query's scores are held at once. The fused kernels hold theirs on the chip."""
+    return {"plain": context, "xla_flash": min(context, XLA_FLASH_BLOCK) ** 2 / context}.get(kernels.attention, 0)
+
+
 def _attention_bytes(config: ModelConfig, kernels: Kernels) -> float:
-    keys = config.context if kernels.attention == "plain" else min(config.context, FLASH_BLOCK) ** 2 / config.context
-    scores = _FLOAT32 * 3 * config.heads * keys
+    scores = _FLOAT32 * 3 * config.heads * _keys_in_memory(config.context, kernels)
     if config.attention is None:
         return np.dtype(kernels.compute_dtype).itemsize * 4 * config.heads * config.head_size + scores
-    # A flash kernel keeps none of its scores, but works on a block of them.
     return _part_bytes(config.attention, config, kernels) + (0 if kernels.attention == "plain" else scores)
 
 
 def _feed_forward_bytes(config: ModelConfig, kernels: Kernels, exchanged: bool) -> float:
     if (part := feed_forward_part(config)) is not None:
         return _part_bytes(part, config, kernels)
-    assignments = config.experts_per_token * (kernels.capacity_factor if exchanged else 1)
-    routed = assignments * (3 * config.latent_width + 3 * config.expert_width)
+    routed = _rows_per_token(config, kernels, exchanged) * (3 * config.latent_width + 4 * config.expert_width)
     shared = 3 * config.shared_experts * config.shared_width
     return np.dtype(kernels.compute_dtype).itemsize * (shared + routed) + _FLOAT32 * 4 * config.experts
+
+
+def _rows_per_token(config: ModelConfig, kernels: Kernels, exchanged: bool) -> float:
+    padding = (kernels.capacity_factor if exchanged else 1) * (1.25 if kernels.experts == "blocks" else 1)
+    return config.experts_per_token * padding
+
+
+def _copies_of_experts(config: ModelConfig, kernels: Kernels, tokens: int, experts_held: int) -> float:
+    """The plain kernel copies an expert's matrices for each block of rows, and their gradients too."""
+    if kernels.experts != "blocks" or not config.routed:
+        return 0
+    assignments = round(tokens * config.experts_per_token * kernels.capacity_factor)
+    blocks = assignments // block_size(assignments, experts_held) + experts_held
+    return 2 * blocks * 3 * config.latent_width * config.expert_width * np.dtype(kernels.compute_dtype).itemsize
 
 
 @functools.lru_cache(maxsize=16)

@@ -85,13 +85,17 @@ def _step_on_sphere(weights: Array, direction: Array, rate: Array) -> Array:
     return moved * (radius / (_norms(moved) + _TINY)) - weights
 
 
+@jax.named_scope("newton_schulz")
 def _orthogonalize_spread(stack: Array, steps: int, dtype: str) -> Array:
     """Trade a shard of every matrix for a few whole ones, orthogonalise those, and trade back."""
     spec = jax.typeof(stack).sharding.spec
     if stack.ndim == 4:
-        # Routed experts, which are spread already. A layer at a time bounds the memory.
+        # Routed experts, which are spread already. A layer at a time, and in place, bounds the memory.
+        def one_layer(index: Array, layers: Array) -> Array:
+            return jax.lax.dynamic_update_index_in_dim(layers, _orthogonalize(layers[index], steps, dtype), index, 0)
+
         whole = place(stack, PartitionSpec(None, split_axes(EXPERT) or None))
-        return place(jax.lax.map(lambda layer: _orthogonalize(layer, steps, dtype), whole), spec)
+        return place(jax.lax.fori_loop(0, len(stack), one_layer, whole), spec)
     padded = jnp.pad(stack, [(0, -len(stack) % device_count(*DOMAIN)), (0, 0), (0, 0)])
     return place(_orthogonalize(place(padded, rows_over(*DOMAIN)), steps, dtype), spec)[: len(stack)]
 

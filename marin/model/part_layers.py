@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from marin.errors import MarinError
-from marin.model import levanter_kernels
-from marin.model.attention import plain_attention
 from marin.model.config import ModelConfig
 from marin.model.kernels import Kernels
+from marin.model.kernels.attention import attend
 from marin.model.layers import rms_normalize
 from marin.model.parameters import Group, Size, random
 from marin.model.parts import Part
@@ -43,10 +43,7 @@ class RunningLayer:
             )
         reach, dtype = self._reach(window), self.kernels.compute_dtype
         q, k, v = (heads.astype(dtype).reshape(*keys.shape[:3], -1, keys.shape[3]) for heads in (queries, keys, values))
-        if self.kernels.attention == "plain":
-            return plain_attention(q, k, v, self.segments, reach, may_overflow=True).reshape(queries.shape)
-        attended = levanter_kernels.flash_attention(q, k, v, self.segments, self.kernels.attention, window)
-        return attended.reshape(queries.shape)
+        return attend(q, k, v, self.segments, self.kernels, reach).reshape(queries.shape)
 
     def rotate(self, heads: Array) -> Array:
         if heads.ndim != 4 or heads.shape[-1] % 2:
@@ -84,6 +81,7 @@ class PartModule(eqx.Module):
         declared = ((name, Group(each.group), Size.LARGE if each.shape[1:] else Size.SMALL) for name, each in stated)
         return cls(weights, part, tuple(declared))
 
+    @jax.named_scope("part")
     def __call__(self, x: Array, layer: RunningLayer) -> Array:
         """x: [token, width], as between the recipe's layers."""
         sequences = x.reshape(*layer.segments.shape, -1)

@@ -89,7 +89,7 @@ class Dense(Part):
         return 2 * active_params(self, shape)
 
     def __call__(self, weights: Mapping[str, Any], x: Any, layer: Layer) -> Any:
-        from marin.model.dispatch import swiglu
+        from marin.model.kernels.experts import swiglu
 
         return swiglu(x.reshape(-1, x.shape[-1]), (weights["gate"], weights["up"], weights["down"])).reshape(x.shape)
 

@@ -52,6 +52,7 @@ class RunOptimizer(eqx.Module):
     def rate(self, step: Any) -> Array:
         return self._settings.lr * self.share(step)
 
+    @jax.named_scope("optimizer")
     def gradient_norm(self, gradients: Any) -> Array:
         """The norm that clipping looks at. In the same `jit` as the update, it is computed only once."""
         return gradient_norm(gradients) if self._is_recipe else optax.tree.norm(_trained(gradients))
@@ -61,6 +62,7 @@ class RunOptimizer(eqx.Module):
             return build_optimizer(self._settings, self.share).init(model)
         return self._transformation(model).init(_trained(model))
 
+    @jax.named_scope("optimizer")
     def update[M](self, gradients: M, state: Any, model: M) -> tuple[M, Any]:
         """What to add to the model's weights, and the next state."""
         if self._is_recipe:

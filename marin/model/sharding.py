@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
@@ -27,6 +28,7 @@ BATCH = (REPLICA, DATA, EXPERT)
 # Levanter's layers may name the last two. They always have size 1.
 _AXES = (*BATCH, "replica", "model")
 _EXPLICIT = (AxisType.Explicit,) * len(_AXES)
+_CAST_GROUPS = (Group.MUONH, Group.ADAMH)  # the matrices that are multiplied in the compute type
 
 
 def expert_shards(config: AnyModel, devices_per_domain: int) -> int:
@@ -90,18 +92,54 @@ def parameter_specs[M](model: M) -> M:
     return map_parameters(spec, model)
 
 
-def gather_matrices[M](module: M, specs: M, dtype: Any) -> M:
+@jax.named_scope("weights")
+def gather_matrices[M](module: M, specs: M, dtype: Any, sinks: M | None = None) -> M:
     """On one device: whole matrices from their shards. Other devices' experts stay where they are.
 
-    The matrices that the compute type is for are cast first, which halves the traffic.
+    The matrices that the compute type is for are cast first, which halves the traffic. `sinks` are those that
+    `with_gradient_sinks` gave for the module.
     """
 
-    def gather(parameter: Parameter, shard: Array, spec: PartitionSpec) -> Array:
-        if parameter.group in (Group.MUONH, Group.ADAMH):
-            shard = shard.astype(dtype)
+    def gather(parameter: Parameter, shard: Array, spec: PartitionSpec, sink: Array | None = None) -> Array:
+        if parameter.group in _CAST_GROUPS:
+            shard = shard.astype(dtype) if sink is None else _cast_like_sink(shard, sink)
         for side, axes in zip((-1, -2), reversed(tuple(spec)), strict=False):
             if axes:
                 shard = jax.lax.all_gather(shard, axes, axis=shard.ndim + side, tiled=True)
         return shard
 
-    return map_parameters(gather, module, specs)
+    return map_parameters(gather, module, specs, *([] if sinks is None else [sinks]))
+
+
+def with_gradient_sinks[M](module: M, dtype: Any) -> tuple[M, M]:
+    """Arrange for the matrices' gradients to be stacked and summed over domains in the compute type.
+
+    JAX gives a gradient the type of its array, so those of float32 weights would take twice the memory and traffic
+    that their bfloat16 matmuls justify. A sink is an array of the compute type that is never read, and so never
+    stored. It collects a matrix's gradient, and passes it on to the weights once it is whole.
+    """
+
+    def has_sink(parameter: Parameter, weights: Array) -> bool:
+        return parameter.group in _CAST_GROUPS and weights.dtype != dtype
+
+    def detached(parameter: Parameter, weights: Array) -> Array:
+        return jax.lax.stop_gradient(weights) if has_sink(parameter, weights) else weights
+
+    def sink(parameter: Parameter, weights: Array) -> Array | None:
+        return _sink_of(weights.astype(dtype)) if has_sink(parameter, weights) else None
+
+    return map_parameters(detached, module), map_parameters(sink, module)
+
+
+@jax.custom_jvp
+def _sink_of(weights: Array) -> Array:
+    return jnp.zeros_like(weights)
+
+
+@jax.custom_jvp
+def _cast_like_sink(weights: Array, sink: Array) -> Array:
+    return weights.astype(sink.dtype)
+
+
+_sink_of.defjvps(lambda tangent, *_: tangent)
+_cast_like_sink.defjvp(lambda arrays, tangents: (arrays[0].astype(arrays[1].dtype), tangents[1]))

@@ -17,11 +17,21 @@ from marin.model.balancing import Routing, Totals, next_bias
 from marin.model.config import ModelConfig, feed_forward_part
 from marin.model.feed_forward import FeedForward
 from marin.model.kernels import Kernels, block_pieces
+from marin.model.kernels.loss import head_losses
+from marin.model.kernels.recompute import recomputed
 from marin.model.layers import CausalFilter, GatedNorm
-from marin.model.loss import head_losses
 from marin.model.parameters import Group, Size, draw_weights, parameter, random, stacked
 from marin.model.part_layers import PartModule, RunningLayer
-from marin.model.sharding import BATCH, device_count, gather_matrices, parameter_specs, place, rows_over, split_axes
+from marin.model.sharding import (
+    BATCH,
+    device_count,
+    gather_matrices,
+    parameter_specs,
+    place,
+    rows_over,
+    split_axes,
+    with_gradient_sinks,
+)
 
 _MOST_UNROLLED_LAYERS = 4
 
@@ -64,14 +74,15 @@ class Transformer(eqx.Module):
     A segment is a run of equal ids, one for each packed document. Methods use the current mesh, if there is one.
     """
 
+    # mypy takes `parameter` for a default, and then misses one in the other fields.
     embedding: Array = parameter(Group.ADAM)  # [vocabulary, width]
-    embedding_norm: GatedNorm
-    blocks: Block  # every array has a leading axis of layers
-    final_norm: GatedNorm
+    embedding_norm: GatedNorm  # type: ignore[misc]
+    blocks: Block  # type: ignore[misc]  # every array has a leading axis of layers
+    final_norm: GatedNorm  # type: ignore[misc]
     head: Array = parameter(Group.ADAMH)  # [width, vocabulary]
     bias: Array | None = parameter(Group.BALANCING, Size.SMALL)  # [layer, expert]; None without a router
-    shape: ModelConfig = eqx.field(static=True)
-    kernels: Kernels = eqx.field(static=True)
+    shape: ModelConfig = eqx.field(static=True)  # type: ignore[misc]
+    kernels: Kernels = eqx.field(static=True)  # type: ignore[misc]
 
     @classmethod
     def create(cls, config: ModelConfig, key: Array, kernels: Kernels | None = None) -> Self:
@@ -137,47 +148,51 @@ class Transformer(eqx.Module):
             )
         specs, rows, axes = parameter_specs(self), rows_over(*BATCH), split_axes(*BATCH)
 
-        def on_device(shards: Transformer, batch: tuple[Array, ...]) -> tuple[T, Routing | None]:
+        def on_device(shards: Transformer, sinks: Block, batch: tuple[Array, ...]) -> tuple[T, Routing | None]:
             tokens, segments, *rest = batch
-            hidden, head, routing = _forward(shards, specs, tokens, segments, kernels)
+            hidden, head, routing = _forward(shards, sinks, specs, tokens, segments, kernels)
             return finish(hidden, head, *rest), jax.lax.psum(routing, axes)
 
         if not jax.sharding.get_abstract_mesh().empty:
             # Levanter's kernels do not declare which axes their results vary over.
             on_device = jax.shard_map(
-                on_device, in_specs=(specs, rows), out_specs=(rows, PartitionSpec()), check_vma=False
+                on_device, in_specs=(specs, specs.blocks, rows), out_specs=(rows, PartitionSpec()), check_vma=False
             )
-        return on_device(place(self, specs), place(batch, rows))
+        model = place(self, specs)
+        blocks, sinks = with_gradient_sinks(model.blocks, kernels.compute_dtype)
+        return on_device(dataclasses.replace(model, blocks=blocks), sinks, place(batch, rows))
 
 
 def _forward(
-    shards: Transformer, specs: Transformer, tokens: Array, segments: Array, kernels: Kernels
+    shards: Transformer, sinks: Block, specs: Transformer, tokens: Array, segments: Array, kernels: Kernels
 ) -> tuple[Array, Array, Routing | None]:
     """On one device: the last hidden states, the whole output head, and each layer's routing."""
     config, dtype = shards.shape, kernels.compute_dtype
     pieces = block_pieces(kernels, *tokens.shape)
 
-    def layer(x: Array, inputs: tuple[Block, Array, Array, Array | None]) -> tuple[Array, Routing | None]:
-        block, index, is_global, bias = inputs
+    def layer(x: Array, inputs: tuple[Block, Block, Array, Array, Array | None]) -> tuple[Array, Routing | None]:
+        block_shards, block_sinks, index, is_global, bias = inputs
+        block = gather_matrices(block_shards, specs.blocks, dtype, block_sinks)
 
         def run(piece: tuple[Array, Array]) -> tuple[Array, Routing | None]:
-            running = RunningLayer(config, kernels, index, is_global, piece[1])
-            return gather_matrices(block, specs.blocks, dtype)(piece[0], running, bias)
+            return block(piece[0], RunningLayer(config, kernels, index, is_global, piece[1]), bias)
 
-        if not kernels.recompute:
+        if pieces == 1:
             return run((x, segments))
         # Pieces bound a block's working memory as microbatches would, without a second copy of every gradient.
+        # Although both the layer and each piece are marked for recomputing, a piece is computed again only once.
         split = x.reshape(pieces, -1, config.width), segments.reshape(pieces, -1, tokens.shape[1])
-        outputs, routings = jax.lax.map(jax.checkpoint(run, prevent_cse=False), split)
+        outputs, routings = jax.lax.map(recomputed(run, kernels), split)
         return outputs.reshape(x.shape), jax.tree.map(lambda counts: counts.sum(axis=0), routings)
 
     # Blocks are gathered one at a time, inside the loop.
     without_blocks: Callable[..., Transformer] = functools.partial(dataclasses.replace, blocks=None)
     ends = gather_matrices(without_blocks(shards), without_blocks(specs), dtype)
-    x = ends.embedding_norm(ends.embedding[tokens.ravel()].astype(dtype))
+    with jax.named_scope("embedding"):
+        x = ends.embedding_norm(ends.embedding[tokens.ravel()].astype(dtype))
     is_global = jnp.array([config.is_global(index) for index in range(config.layers)])
     # Unrolled, a few layers compile as fast as a loop does and need not copy their activations into stacks.
     unroll = config.layers <= _MOST_UNROLLED_LAYERS and not kernels.recompute
-    each_layers = (shards.blocks, jnp.arange(config.layers), is_global, shards.bias)
-    x, routing = jax.lax.scan(layer, x, each_layers, unroll=unroll)
+    each_layers = (shards.blocks, sinks, jnp.arange(config.layers), is_global, shards.bias)
+    x, routing = jax.lax.scan(recomputed(layer, kernels), x, each_layers, unroll=unroll)
     return ends.final_norm(x).reshape(*tokens.shape, -1), ends.head, routing

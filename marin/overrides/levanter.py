@@ -1,8 +1,10 @@
 """What Marin overrides in Levanter. Every module that uses Levanter imports this."""
 
+import functools
+import importlib
 import os
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,3 +45,15 @@ def shards_to_write(tree: Any) -> Iterator[tuple[str, Any, tuple[int, ...], list
         for path, array in zip(*saving._flatten_serializable_leaves(tree), strict=True):
             plan = saving.plan_array_write(path, array, saving.TensorStoreWriteConfig())
             yield path, array, plan.chunk_shape, runner.run(copy_pieces(array, plan))
+
+
+@contextmanager
+def flash_attention_replaced(kernel: Callable[..., Any]) -> Iterator[None]:
+    """Have Levanter's models call `kernel(original, ...)` for their `JAX_FLASH` back end. They take no other one."""
+    module: Any = importlib.import_module("levanter.layers.flash_attention")
+    original = module.flash_attention
+    module.flash_attention = functools.partial(kernel, original)
+    try:
+        yield
+    finally:
+        module.flash_attention = original

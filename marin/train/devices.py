@@ -17,8 +17,8 @@ from marin import Context, Lost
 from marin.basics.user_cache import cache_folder
 from marin.errors import MarinError
 from marin.model import ModelConfig
+from marin.model.kernels.exchange import RAGGED_XLA_FLAGS
 from marin.model.levanter.declared import AnyModel
-from marin.model.levanter_kernels import RAGGED_XLA_FLAGS
 from marin.model.sharding import build_mesh
 from marin.overrides.tensorstore import follow_emulator
 from marin.train.cards import card_named
@@ -27,6 +27,14 @@ from marin.train.own_code import admit_parts
 
 # How XLA's and tensorstore's errors begin when a card, a link, another rank or the bucket has failed.
 _PASSING_FAULTS = ("UNKNOWN:", "INTERNAL:", "UNAVAILABLE:", "ABORTED:", "CANCELLED:", "DEADLINE_EXCEEDED:")
+_XLA_FLAGS = (
+    # XLA's other ways to sort and to multiply ask a real card for sizes and timings as they are compiled. Without
+    # them, preflight can compile the very program that a run does.
+    "--xla_gpu_enable_cub_radix_sort=false",
+    "--xla_gpu_enable_triton_gemm=false",
+    # Joining the operands of neighbouring matmuls costs more in copies than it saves in launches.
+    "--xla_gpu_dot_merger_threshold_mb=0",
+)
 
 
 @contextmanager
@@ -53,17 +61,17 @@ def join_ranks(operation: Operation, ctx: Context) -> Iterator[None]:
 
 def gpu_environment(operation: Operation) -> dict[str, str]:
     """What XLA must be told before it starts. The user's own settings win."""
-    flags = []
+    card, flags = card_named(operation.card), list(_XLA_FLAGS)
     if operation.devices > 1 and operation.kernels.exchange == "ragged":
         # The Marin team runs this all-to-all without CUDA graphs, and without overlapping collectives with compute.
         without = ["--xla_gpu_enable_command_buffer=", "--xla_gpu_enable_latency_hiding_scheduler=false"]
-        flags = [*RAGGED_XLA_FLAGS, *without]
-    # JAX would take only three quarters of a card, and preflight counts on more.
-    share = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", str(card_named(operation.card).usable))
-    return {
-        "XLA_FLAGS": " ".join([*flags, *os.environ.get("XLA_FLAGS", "").split()]),
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": share,
-    }
+        flags += [*RAGGED_XLA_FLAGS, *without]
+    settings = {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(card.usable)}  # the share that preflight counts on
+    if operation.resources.nodes > 1 or card.name == "GB200":
+        # For the Marin team, XLA's default allocator deadlocked and fragmented across a rack.
+        settings["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
+    settings = {name: os.environ.get(name, value) for name, value in settings.items()}
+    return settings | {"XLA_FLAGS": " ".join([*flags, *os.environ.get("XLA_FLAGS", "").split()])}
 
 
 def is_passing_fault(error: Exception) -> bool:

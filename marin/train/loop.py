@@ -22,6 +22,7 @@ from marin.train.history import Evaluation, Join, Metric, Run, read_history, wri
 from marin.train.monitor import Monitor
 from marin.train.run_records import checkpoint_name, checkpoint_steps
 from marin.train.scoring import Windows, total_nats
+from marin.train.sizing.start import ready_to_train
 from marin.train.tracking import choose_tracking_id
 from marin.train.trainer import batches_of, updates
 from marin.train.update import TrainState
@@ -45,6 +46,7 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
             model_mesh(config.model, config.operation) as mesh,
             Checkpointer(config, ctx, tracking_id, committed=monitor.saved) as checkpointer,
         ):
+            config = ready_to_train(config, ctx)
             state = load_state(config, origin, mesh) if origin else first_state(config, mesh)
             try:
                 _train(config, ctx, state, run, monitor, checkpointer)

@@ -1,8 +1,9 @@
-"""Checking training steps without the hardware: each is lowered on its real mesh, and its needs are added up."""
+"""Checking training steps without their hardware: whether each fits its cards, and what it will take."""
 
 from __future__ import annotations
 
-import dataclasses
+import os
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,19 +12,28 @@ from marin.basics.formatting import byte_size, table
 from marin.executor import Findings, Selection
 from marin.executor.driver.driver import Settings
 from marin.executor.planning.node import Node
-from marin.model import ModelConfig
-from marin.train.cards import card_named
-from marin.train.config import RunSpec, TrainConfig
+from marin.train.config import TrainConfig, count_microbatches
 
 if TYPE_CHECKING:
-    from marin.train.lowering import Footprint
+    from marin.train.sizing.needs import Needs
 
 _ROLLING_CHECKPOINTS = 2  # the old one is deleted only when the new one is complete
+_COLUMNS = (
+    *("step", "mesh", "card", "usable", "state", "peak", "from", "init", "eval", "host"),
+    *("microbatch", "recompute", "checkpoint", "storage", "utilisation", "days"),
+)
+_LEGEND = """\
+The mesh is domains x devices in each. Usable memory, state and peak are for one device. The peak is the largest of the
+update, the initialisation (init) and an evaluation (eval). Host is the memory of one node for its copy of a checkpoint.
+Storage is the most that a step's checkpoints take. Utilisation and days are estimates: --rehearse measures them."""
+_BY_FORMULA = """\
+The peaks are from a formula, which errs on the high side, since the CUDA packages are not installed or
+MARIN_PREFLIGHT is "formula". To ask XLA's GPU compiler, which needs no card, run `make setup GPU=1`."""
 
 
 def preflight(steps: Iterable[ExecutorStep]) -> str:
     """A table of what each training step among `steps` and their inputs needs. Raises if one of them cannot run."""
-    findings = check_fit(Selection(steps, Settings()))
+    findings = _findings(Selection(steps, Settings()))
     if findings.status:
         raise MarinError(findings.text)
     return findings.text
@@ -31,64 +41,57 @@ def preflight(steps: Iterable[ExecutorStep]) -> str:
 
 def check_fit(selection: Selection) -> Findings:
     """The action behind `--preflight`: the same for the training steps that the command line selects."""
-    from marin.train.lowering import lower
+    if "jax" not in sys.modules:  # the script ends after this, and must not take the memory of a card that is in use
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    return _findings(selection)
 
+
+def _findings(selection: Selection) -> Findings:
     nodes = selection.with_config(TrainConfig)
-    everything = [node.step for node in selection.nodes]
-    trainings = [node.step for node in nodes]
-    data = {"steps": [{"name": step.name} for step in trainings]}
-    if not trainings:
-        return Findings("There is no training step to check.", data)
-    rows = [["step", "mesh", "state", "peak", "card", "checkpoint", "storage", "days", "utilisation"]]
-    footprints: dict[tuple[Any, ...], Footprint] = {}
-    problems, kept, scoring = [], 0, 0
-    for step in trainings:
-        config, operation = step.config, step.config.operation
-        program = (config.model, config.optimizer, config.batch, config.steps, operation)
-        if program not in footprints:  # the phases of a run share one
-            footprints[program] = lower(config)
-        footprint = footprints[program]
-        scoring = max(scoring, footprint.scoring_peak(config))
-        permanent = _permanent_checkpoints(step, [each for each in everything if isinstance(each.config, TrainConfig)])
-        kept += permanent * footprint.checkpoint
-        rows.append(_row(step, footprint, permanent))
-        if operation.resources.gpu and not _fits(config, footprint):
-            problems.append(f"{step.name} {_misfit(config, footprint)}")
-    problems += _problems_of_other_options(nodes)
+    if not nodes:
+        return Findings("There is no training step to check.", {"steps": []})
+    from marin.train.sizing.needs import needs_of
 
-    report = (
-        f"{table(rows, right_aligned=range(1, len(rows[0])))}\n\n"
-        "The mesh is domains x devices in each. State (exact) and peak (estimated) are for one device.\n"
-        f"Storage is the most that a step's checkpoints take. {byte_size(kept)} of checkpoints remain at the end.\n"
-        f"Scoring or sampling a checkpoint takes up to about {byte_size(scoring)} a device. "
-        "Those steps are not lowered."
-    )
+    steps, everything = [node.step for node in nodes], [node.step for node in selection.nodes]
+    needs = needs_of({step.name: step.config for step in steps} | _other_options(nodes))
+    trainings = [step for step in everything if isinstance(step.config, TrainConfig)]
+    kept = {step.name: _permanent_checkpoints(step, trainings) for step in steps}
+    rows = [_row(step, needs[step.name], kept[step.name]) for step in steps]
+    remaining = sum(count * needs[name].footprint.checkpoint for name, count in kept.items())
+    scoring = max(needs[name].footprint.scoring_peak(needs[name].run) for name in kept)
+    lines = [
+        table([_COLUMNS, *rows], right_aligned=range(1, len(_COLUMNS))),
+        "",
+        _LEGEND,
+        f"{byte_size(remaining)} of checkpoints remain at the end. Scoring or sampling one takes up to about "
+        f"{byte_size(scoring)} a device, by the formula.",
+    ]
     for step in everything:
         if size := step.facts.get("export_bytes"):
-            report += f"\n{step.name} writes {byte_size(size)}, which a bucket holds twice for a while."
-    if problems:
-        return Findings("\n".join([report, "", *problems]), data, status=2)
-    return Findings(f"{report}\nEvery training step lowers, and none is too large for its card.", data)
+            lines.append(f"{step.name} writes {byte_size(size)}, which a bucket holds twice for a while.")
+    if any(each.usable_bytes and not each.answers for each in needs.values()):
+        lines.append(_BY_FORMULA)
+    problems = [f"{name} {problem}" for name, each in needs.items() if (problem := each.problem())]
+    verb = "compiles" if all(each.answers for each in needs.values()) else "lowers"
+    lines += ["", *problems] if problems else [f"Every training step {verb}, and none is too large for its card."]
+    data = {"steps": [_as_json(step, needs[step.name]) for step in steps]}
+    return Findings("\n".join(lines), data, status=2 if problems else 0)
 
 
-def _problems_of_other_options(nodes: list[Node]) -> list[str]:
+def _other_options(nodes: list[Node]) -> dict[str, TrainConfig]:
     """The table has a sweep's dearest outcome, but a cheaper one, such as a larger batch, may need more memory."""
-    from marin.train.lowering import lower
 
     def layout(config: TrainConfig) -> tuple[Any, ...]:
         return config.model, type(config.optimizer), config.batch, config.operation
 
-    nodes = [node for node in nodes if isinstance(node.step.config, TrainConfig)]
-    checked, problems = {layout(node.step.config) for node in nodes}, []
+    seen, others = {layout(node.step.config) for node in nodes}, {}
     for option in (option for node in nodes for option in node.options):
         step = option.identity.step
-        if isinstance(step.config, TrainConfig) and layout(step.config) not in checked:
-            checked.add(layout(step.config))
-            footprint = lower(step.config)
-            if step.config.operation.resources.gpu and not _fits(step.config, footprint):
-                choices = " and ".join(f"{chooser.name} chooses {label}" for chooser, label in option.labels.items())
-                problems.append(f"If {choices}, {step.name} {_misfit(step.config, footprint)}")
-    return problems
+        if isinstance(step.config, TrainConfig) and layout(step.config) not in seen:
+            seen.add(layout(step.config))
+            choices = " and ".join(f"{chooser.name} chooses {label}" for chooser, label in option.labels.items())
+            others[f"If {choices}, {step.name}"] = step.config
+    return others
 
 
 def _permanent_checkpoints(step: ExecutorStep, trainings: list[ExecutorStep]) -> int:
@@ -96,53 +99,41 @@ def _permanent_checkpoints(step: ExecutorStep, trainings: list[ExecutorStep]) ->
     return len(forks | step.config.kept_steps)
 
 
-def _row(step: ExecutorStep, footprint: Footprint, permanent: int) -> list[str]:
-    operation = step.config.operation
-    card, days, utilisation = "CPU", "-", "-"
-    if operation.resources.gpu:
-        card = f"{operation.card} {byte_size(card_named(operation.card).memory_bytes)}"
-        days, utilisation = f"{step.facts['days']:.3g}", f"{operation.utilisation:.1%}"
-    mesh = f"{operation.domains} x {operation.devices // operation.domains}"
-    # The last checkpoint takes the place of a rolling one.
-    storage = (permanent - 1 + _ROLLING_CHECKPOINTS) * footprint.checkpoint
-    memory = [byte_size(footprint.state), byte_size(footprint.peak(step.config))]
-    return [step.name, mesh, *memory, card, byte_size(footprint.checkpoint), byte_size(storage), days, utilisation]
+def _as_json(step: ExecutorStep, needs: Needs) -> dict[str, Any]:
+    """A step on CPUs has no card, and so no usable memory, utilisation or days."""
+    on_gpus = needs.usable_bytes is not None
+    return {
+        "name": step.name,
+        "peak_bytes": needs.peak_bytes,
+        "usable_bytes": needs.usable_bytes,
+        "peak_from": needs.peak_from,
+        "utilisation": step.config.operation.utilisation if on_gpus else None,
+        "days": step.facts["days"] if on_gpus else None,
+        "formula_bytes": needs.formula_bytes,
+        "compiled_bytes": needs.compiled_bytes,
+        "host_bytes": needs.host_bytes,
+        "problem": needs.problem(),
+    }
 
 
-def _usable_bytes(run: RunSpec) -> float:
-    card = card_named(run.operation.card)
-    return card.usable * card.memory_bytes
-
-
-def _fits(run: RunSpec, footprint: Footprint) -> bool:
-    return footprint.peak(run) <= _usable_bytes(run)
-
-
-def _misfit(run: RunSpec, footprint: Footprint) -> str:
-    """What is wrong, and the least change that helps."""
+def _row(step: ExecutorStep, needs: Needs, permanent: int) -> list[str]:
+    run, sizes, figures = needs.run, needs.footprint, _as_json(step, needs)
     operation = run.operation
-    need = (
-        f"needs about {byte_size(footprint.peak(run))} on each {operation.card}, "
-        f"which has {byte_size(_usable_bytes(run))} to give."
-    )
-    for sequences in range(run.batch // operation.devices, 0, -1):
-        tokens = sequences * run.model.context
-        if _fits(
-            dataclasses.replace(run, operation=dataclasses.replace(operation, microbatch_tokens=tokens)), footprint
-        ):
-            return f"{need} Set the operation's microbatch_tokens to {tokens}."
-    per_domain = operation.devices // operation.domains
-    if footprint.state > 1.5 * footprint.checkpoint / per_domain:
-        experts = (
-            f"experts ({run.model.experts}) and " if isinstance(run.model, ModelConfig) and run.model.routed else ""
-        )
-        return (
-            f"{need} The model does not divide over the {per_domain} GPUs of a domain, so each holds whole matrices. "
-            f"Use a number that divides {experts}width ({run.model.width})."
-        )
-    recompute = "" if operation.kernels.recompute else " use Kernels.for_gpu(),"
-    return (
-        f"{need} No microbatch is small enough, with {byte_size(footprint.state)} of state. Each domain holds the "
-        f"whole model:{recompute} put more than {per_domain} GPUs in one (nodes_per_domain), take a larger card, or "
-        "shrink the model."
-    )
+
+    def size(count: float | None) -> str:
+        return "-" if count is None else byte_size(count)
+
+    return [
+        step.name,
+        f"{operation.domains} x {operation.devices // operation.domains}",
+        operation.card if needs.usable_bytes else "CPU",
+        *map(size, (needs.usable_bytes, sizes.state, needs.peak_bytes)),
+        needs.peak_from,
+        *(size(needs.compiled_bytes.get(program)) for program in ("initialisation", "evaluation")),
+        size(needs.host_bytes),
+        f"{run.batch * run.model.context // operation.devices // count_microbatches(run, operation.devices):,}",
+        {False: "nothing", True: "blocks"}.get(operation.kernels.recompute, "no matmul"),  # type: ignore[arg-type]
+        size(sizes.checkpoint),
+        size((permanent - 1 + _ROLLING_CHECKPOINTS) * sizes.checkpoint),  # the last takes the place of a rolling one
+        *([f"{figures['utilisation']:.1%}", f"{figures['days']:.3g}"] if needs.usable_bytes else ["-", "-"]),
+    ]

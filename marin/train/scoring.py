@@ -53,8 +53,12 @@ class Windows:
         return int((self.segments[:, 1:] == self.segments[:, :-1]).sum())
 
 
+def rows_per_device(context: int) -> int:
+    return max(1, TOKENS_PER_DEVICE // context)
+
+
 def rows_per_call(context: int) -> int:
-    return jax.sharding.get_mesh().size * max(1, TOKENS_PER_DEVICE // context)
+    return jax.sharding.get_mesh().size * rows_per_device(context)
 
 
 def total_nats(model: Network, windows: Windows, most_tokens: float = math.inf) -> float:
@@ -74,7 +78,7 @@ def total_nats(model: Network, windows: Windows, most_tokens: float = math.inf) 
 
 def target_losses(model: Network, tokens: Ids, segments: Ids, targets: Ids) -> NDArray[np.float64]:
     """Each target's cross-entropy. Every rank gives the whole batch and gets the whole result."""
-    return np.asarray(_losses(model, *map(_on_mesh, (tokens, segments, targets))), np.float64)
+    return np.asarray(evaluation_losses(model, *map(_on_mesh, (tokens, segments, targets))), np.float64)
 
 
 def first_guesses(model: Network, tokens: Ids, segments: Ids, targets: Ids) -> tuple[np.ndarray, np.ndarray]:
@@ -84,7 +88,7 @@ def first_guesses(model: Network, tokens: Ids, segments: Ids, targets: Ids) -> t
 
 
 @jax.jit
-def _losses(model: Network, tokens: Array, segments: Array, targets: Array) -> Array:
+def evaluation_losses(model: Network, tokens: Array, segments: Array, targets: Array) -> Array:
     return place(model.token_losses(tokens, segments, targets), PartitionSpec())
 
 

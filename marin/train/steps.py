@@ -191,6 +191,15 @@ def _check_tokens(name: str, config: TrainConfig) -> None:
             )
 
 
+def _check_exchange(name: str, operation: Operation) -> None:
+    if operation.kernels.exchange == "ragged" and operation.resources.nodes > operation.domains:
+        raise MarinError(
+            f"{name}: exchange='ragged' cannot span the nodes of a domain. On JAX 0.11.1 the ragged all-to-all is "
+            "reported to fail across processes with 'Peer access must be enabled' (openxla/xla#47146). "
+            "Use exchange='fixed', as Kernels.for_gpu() does."
+        )
+
+
 def _config_of(run: ExecutorStep) -> TrainConfig:
     if not isinstance(getattr(run, "config", None), TrainConfig):
         raise MarinError(f"{run!r} is not a training step. Pass what pretrain, midtrain or fork returned.")
@@ -215,6 +224,7 @@ def _stretch(start: int, stop: int) -> dict[str, Any]:
 
 def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) -> ExecutorStep:
     _check_tokens(name, config)
+    _check_exchange(name, config.operation)
     operation = config.operation
     tokens = config.tokens_at(config.stop_step) - config.tokens_at(config.start_step)
     facts: dict[str, Any] = {

@@ -46,11 +46,10 @@ def test_days_are_the_scales_estimate_and_rungs_are_slower(scale):
     assert "an estimate" in planned.table()
 
 
-def test_a_card_changes_the_days_and_the_microbatch_but_no_run():
+def test_a_card_changes_the_days_but_no_run():
     usual, a100, small = (design(scale="gpu", card=card) for card in (None, "a100", "rtx 4090"))
     assert shapes(usual) == shapes(a100) == shapes(small)
     assert a100.hero_run.days == pytest.approx(usual.hero_run.days * 989 / 312)
-    assert small.operation.microbatch_tokens <= usual.operation.microbatch_tokens / 4
     assert design(scale="gpu", utilisation=0.4).hero_run.operation.utilisation == 0.4
     assert design(gpus=8, card="L40S").operation.utilisation < design(gpus=1, card="L40S").operation.utilisation
 

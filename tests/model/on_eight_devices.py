@@ -18,8 +18,7 @@ from marin.model.sharding import build_mesh, parameter_specs
 CONFIG = toy_shape()  # with 6 experts, a domain of four is 2 x 2
 BATCH = toy_batch(CONFIG, rows=16)
 OPTIMIZER = RunOptimizer.of(OptimizerConfig(lr=0.02, adam_lr=0.01, eps=1e-4), 10)
-# The ragged all-to-all has no CPU kernel.
-GPU_KERNELS = dataclasses.replace(Kernels.for_gpu(), exchange="fixed", piece_tokens=CONFIG.context)
+GPU_KERNELS = dataclasses.replace(Kernels.for_gpu(), recompute=True, piece_tokens=CONFIG.context)
 
 
 OWN = toy_shape(layers=1, attention=Pooling(), feed_forward=Mixing())
@@ -68,6 +67,12 @@ def largest_error(got, expected):
     return max(abs(got[name] - array).max() / max(abs(array).max(), 1e-9) for name, array in expected.items())
 
 
+def agreement(got, expected):
+    """1 for equal arrays, and less for any difference in direction or in size."""
+    got, expected = np.ravel(got), np.ravel(expected)
+    return 2 * got @ expected / (got @ got + expected @ expected)
+
+
 def share_on_one_device(tree):
     leaves = jax.tree.leaves(tree)
     return sum(leaf.addressable_shards[0].data.size for leaf in leaves) / sum(leaf.size for leaf in leaves)
@@ -91,7 +96,10 @@ def measure():
         spread = jit(train)(placed())
         roomy = dataclasses.replace(GPU_KERNELS, compute_dtype="float32", capacity_factor=3.0)
         fast = jit(loss_and_gradients)(placed(roomy), BATCH)
-        tight = placed(dataclasses.replace(GPU_KERNELS, capacity_factor=1.0))
+        # In bfloat16, with the kernels that compile quickest.
+        narrow = Kernels(compute_dtype="bfloat16", recompute="elementwise", exchange="fixed", loss="whole")
+        *_, narrow_gradients = jit(loss_and_gradients)(placed(dataclasses.replace(narrow, capacity_factor=3.0)), BATCH)
+        tight = placed(dataclasses.replace(narrow, capacity_factor=1.0))
         (_, tight_totals), evaluated = jit(lambda model: (model.loss(*BATCH), model.token_losses(*BATCH[:3])))(tight)
         spread_drawn = draw_each_matrix()
 
@@ -111,6 +119,7 @@ def measure():
         "plain": compare(*spread[:3]) | {"updated": largest_error(spread[3], model)},
         "gpu_kernels": compare(*fast),
         "own": own,
+        "bfloat16": min(map(agreement, *(jax.tree.leaves(each.blocks) for each in (narrow_gradients, gradients)))),
         "tight": {
             "dropped": tight_totals.dropped_share,
             "training": abs(float(tight_totals.cross_entropy) - totals.cross_entropy),

@@ -2,11 +2,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from marin.model import Kernels
 from marin.model.balancing import Routing, Totals, choose_experts, next_bias
 from tests.model.toys import jit, toy_shape
 
 CONFIG = toy_shape(experts=16)
-choose = jit(lambda scores, bias: choose_experts(scores, bias, CONFIG))
+choose = jit(lambda scores, bias: choose_experts(scores, bias, CONFIG, Kernels()))
 rebalance = jit(lambda bias, margins: next_bias(bias, margins, CONFIG))
 
 

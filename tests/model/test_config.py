@@ -151,7 +151,7 @@ def test_configs_survive_draccus(kind, config):
 
 @pytest.mark.parametrize(("sequences", "context", "pieces"), [(16, 4096, 4), (7, 4096, 7), (6, 64, 1), (2, 10**5, 2)])
 def test_recomputed_blocks_take_equal_pieces_of_whole_sequences(sequences, context, pieces):
-    assert block_pieces(Kernels.for_gpu(), sequences, context) == pieces
+    assert block_pieces(Kernels(recompute=True), sequences, context) == pieces
 
 
 def test_planning_imports_no_heavy_library():

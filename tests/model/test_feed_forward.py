@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from marin.model import Kernels
-from marin.model.dispatch import mix_experts
+from marin.model.kernels.exchange import mix_experts
 from tests.model.toys import jit, scrambled, toy_shape
 
 pytestmark = pytest.mark.slow
@@ -51,8 +51,8 @@ def test_the_layer_and_its_gradients_match_a_dense_computation_at_any_load(exper
 def test_work_does_not_grow_with_the_number_of_experts():
     def rows_multiplied(experts):
         x, matrix = jnp.zeros((4096, 8)), jnp.zeros((experts, 8, 8))
-        chosen, load = jnp.zeros((4096, 2), int), jnp.zeros(experts, int)
-        program = jax.make_jaxpr(lambda: mix_experts(x, chosen, chosen * 1.0, load, (matrix,) * 3, Kernels()))()
+        chosen = jnp.zeros((4096, 2), int)
+        program = jax.make_jaxpr(lambda: mix_experts(x, chosen, chosen * 1.0, (matrix,) * 3, Kernels()))()
         return max(step.outvars[0].aval.size // 8 for step in program.eqns if step.primitive.name == "dot_general")
 
     assert all(8192 <= rows_multiplied(experts) <= 1.25 * 8192 for experts in (4, 16, 64, 256))

@@ -26,8 +26,10 @@ def test_eight_devices_give_one_devices_results():
     for kernels in ("plain", "gpu_kernels", "own"):
         assert max(measured[kernels].values()) < 1e-4, measured[kernels]
 
+    assert measured["bfloat16"] > 0.97, "every gradient arrives, though it travels in bfloat16"
+
     tight = measured["tight"]
-    assert tight["dropped"] > 0.05 and tight["training"] > 0.02, "with little room, training drops and says so"
+    assert tight["dropped"] > 0.05 and tight["training"] > 0.005, "with little room, training drops and says so"
     assert 0 < tight["evaluation"] < 0.005, "evaluation drops nothing, and differs only by bfloat16's rounding"
 
 

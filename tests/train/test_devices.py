@@ -37,13 +37,14 @@ def test_a_hung_save_and_an_outage_may_pass_but_a_refusal_does_not():
     assert [is_passing_fault(error) for error in errors] == [True, True, False]
 
 
-def test_the_ragged_all_to_all_gets_its_flags_and_the_users_come_last(monkeypatch):
+def test_a_rack_gets_the_marin_teams_allocator_and_share_and_the_users_flags_come_last(monkeypatch):
     from marin.train.devices import gpu_environment
 
     monkeypatch.setenv("XLA_FLAGS", "--mine")
-    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    for name in ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_ALLOCATOR"):
+        monkeypatch.delenv(name, raising=False)
     rack = gpu_environment(Operation(resources=Resources(gpu=4, nodes=16), kernels=Kernels.for_gpu(), card="GB200"))
-    assert "ragged_all_to_all" in rack["XLA_FLAGS"]
-    assert rack["XLA_FLAGS"].endswith(" --mine")
-    assert rack["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.75"
-    assert gpu_environment(Operation(resources=Resources(gpu=1), kernels=Kernels.for_gpu()))["XLA_FLAGS"] == "--mine"
+    assert (rack["XLA_PYTHON_CLIENT_MEM_FRACTION"], rack["XLA_PYTHON_CLIENT_ALLOCATOR"]) == ("0.75", "cuda_async")
+    assert rack["XLA_FLAGS"].endswith(" --mine") and "ragged" not in rack["XLA_FLAGS"]
+    node = gpu_environment(Operation(resources=Resources(gpu=8), kernels=Kernels(exchange="ragged")))
+    assert "ragged_all_to_all" in node["XLA_FLAGS"] and "XLA_PYTHON_CLIENT_ALLOCATOR" not in node

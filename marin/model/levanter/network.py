@@ -17,10 +17,12 @@ from jax.sharding import PartitionSpec
 from marin.errors import MarinError
 from marin.model.balancing import Totals
 from marin.model.kernels import Kernels
+from marin.model.kernels.attention import document_starts, xla_flash_block
+from marin.model.kernels.loss import head_losses
+from marin.model.kernels.recompute import recomputed
+from marin.model.levanter.attention import attention_by
 from marin.model.levanter.declared import LevanterModel, uses_flash_attention
 from marin.model.levanter.families import levanter_config, modules_of, skeleton, weights_of, with_weights
-from marin.model.levanter_kernels import FLASH_BLOCK
-from marin.model.loss import head_losses
 from marin.model.sharding import BATCH, DOMAIN, device_count, place, rows_over, split_axes
 from marin.overrides.haliax import without_axis_mapping
 from marin.overrides.levanter import trace_rotary_frequencies
@@ -98,7 +100,8 @@ class LevanterNetwork(eqx.Module):
         def on_device(shards: dict[str, Array], batch: tuple[Array, ...]) -> tuple[Array, Array]:
             tokens, segments, *rest = batch
             model = _assembled(skeleton_of(self.shape, self.kernels, length), shards, specs, self.kernels)
-            hidden, head, auxiliary = _forward(model, tokens, segments)
+            with attention_by(self.kernels):
+                hidden, head, auxiliary = _forward(model, tokens, segments)
             return finish(hidden, head, *rest), jnp.full(len(tokens), auxiliary, jnp.float32)
 
         if not jax.sharding.get_abstract_mesh().empty:
@@ -114,7 +117,6 @@ def skeleton_of(shape: LevanterModel, kernels: Kernels | None = None, length: in
     """Levanter's model without its arrays, set to compute rows of `length` tokens with `kernels`."""
     kernels = kernels or Kernels()
     flash = uses_flash_attention(shape, kernels)
-    block = max(size for size in range(1, FLASH_BLOCK + 1) if length % size == 0)
     config = levanter_config(
         shape.family,
         shape.fields,
@@ -123,7 +125,7 @@ def skeleton_of(shape: LevanterModel, kernels: Kernels | None = None, length: in
         upcast_attn=True,  # in bfloat16, its softmax is off by percents
         use_flash_attention=None,
         attn_backend=AttentionBackend.JAX_FLASH if flash else AttentionBackend.VANILLA,
-        flash_attention_block_size=block if flash else None,
+        flash_attention_block_size=xla_flash_block(length) if flash else None,
     )
     return skeleton(config, shape.vocab_size)
 
@@ -154,7 +156,7 @@ class _Gathering(eqx.Module):
             whole = {name: _gathered(shards[name], spec, self.kernels) for name, spec in self.specs}
             return with_weights(layer, whole)(*arguments, **options)
 
-        return (eqx.filter_checkpoint(run) if self.kernels.recompute else run)(self.layer, arguments, options)
+        return recomputed(run, self.kernels, in_loop=False)(self.layer, arguments, options)
 
 
 def _gathered(shard: Array, spec: PartitionSpec, kernels: Kernels) -> Array:
@@ -200,6 +202,4 @@ def _forward(model: LmHeadModel, tokens: Array, segments: Array) -> tuple[Array,
 
 def _positions(segments: Array) -> Array:
     """From 0 in each document, which matters to a model that has learned an embedding for each position."""
-    columns = jnp.arange(segments.shape[1])
-    starts = jnp.where(segments != jnp.roll(segments, 1, axis=1), columns, 0)
-    return columns - jax.lax.cummax(starts, axis=1)
+    return jnp.arange(segments.shape[1]) - document_starts(segments)

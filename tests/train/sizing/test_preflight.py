@@ -8,10 +8,16 @@ from marin.evaluate import export
 from marin.executor.planning.choices import choose
 from marin.model import Kernels, recipe_shape
 from marin.train import Checkpoints, Operation, fork, midtrain, pretrain
-from marin.train.lowering import lower
 from marin.train.preflight import preflight
+from marin.train.sizing.formula import fitted, footprint
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def without_lowering(monkeypatch):
+    """These tests are about sizes, and lowering interpreted kernels takes seconds."""
+    monkeypatch.setattr("marin.train.sizing.needs.lower", lambda *_: None)
 
 
 def on_gpus(tiny, model, batch, gpu, nodes=1, nodes_per_domain=None, **settings):
@@ -25,15 +31,27 @@ def check(tiny, run):
     return preflight([pretrain("checked", run, tiny.even, tiny.corpus.eval)])
 
 
-def test_the_535b_step_lowers_for_eleven_racks(tiny):
+def test_the_535b_state_is_spread_over_a_rack_and_leaves_room_only_for_recomputing(tiny):
     model = recipe_shape(6144)
     run = on_gpus(tiny, model, 11_264, gpu=4, nodes=176, nodes_per_domain=16, card="GB200")
-    footprint = lower(run)
+    sizes = footprint(run)
 
     # Weights and momentum, and a second moment for the few parameters that Adam moves.
-    assert footprint.checkpoint == pytest.approx(8 * model.total_params, rel=0.003)
-    assert footprint.state == pytest.approx(footprint.checkpoint / 64, rel=0.01)
-    assert footprint.expert_shards == 64
+    assert sizes.checkpoint == pytest.approx(8 * model.total_params, rel=0.003)
+    assert sizes.state == pytest.approx(sizes.checkpoint / 64, rel=0.01)
+    assert sizes.expert_shards == 64
+    assert fitted(run).operation.kernels.recompute is True
+
+
+def test_the_ragged_all_to_all_is_refused_only_across_processes(tiny):
+    def declare(nodes_per_domain):
+        resources = Resources(gpu=4, nodes=2, nodes_per_domain=nodes_per_domain)
+        run = tiny.changed(batch=8, operation=Operation(resources=resources, kernels=Kernels(exchange="ragged")))
+        return pretrain("ragged", run, tiny.even, tiny.corpus.eval)
+
+    assert declare(nodes_per_domain=1).config.operation.kernels.exchange == "ragged"
+    with pytest.raises(MarinError, match=r"reported to fail across processes.*Use exchange='fixed'"):
+        declare(nodes_per_domain=2)
 
 
 def test_storage_counts_permanent_checkpoints_and_fork_points(tiny):
@@ -48,9 +66,7 @@ def test_storage_counts_permanent_checkpoints_and_fork_points(tiny):
     assert in_checkpoints == pytest.approx({"first": 6, "second": 2, "forked": 3}, rel=0.02)
 
 
-def test_every_outcome_of_a_choice_must_fit(tiny, monkeypatch):
-    sizes = lower(tiny.spec)  # once is enough: it is the activations that do not fit
-    monkeypatch.setattr("marin.train.lowering.lower", lambda run: sizes)
+def test_every_outcome_of_a_choice_must_fit(tiny, without_lowering):
     small, large = (on_gpus(tiny, recipe_shape(768), batch, gpu=1) for batch in (1, 1024))
     runs = {"small": replace(small, steps=10**6), "large": large}
     options = {label: [pretrain("run", run, tiny.even, tiny.corpus.eval)] for label, run in runs.items()}
@@ -58,7 +74,7 @@ def test_every_outcome_of_a_choice_must_fit(tiny, monkeypatch):
         preflight(choose(ExecutorStep("best", print, version="1"), options))
 
 
-def test_a_batch_that_does_not_fit_names_a_microbatch_that_does(tiny):
+def test_a_batch_that_does_not_fit_names_a_microbatch_that_does(tiny, without_lowering):
     model = recipe_shape(768)
     with pytest.raises(MarinError, match=r"checked needs about .* on each H100") as refusal:
         check(tiny, on_gpus(tiny, model, 1024, gpu=1))
@@ -70,6 +86,6 @@ def test_a_batch_that_does_not_fit_names_a_microbatch_that_does(tiny):
     ("width", "gpu", "remedy"),
     [(6144, 8, "put more than 8 GPUs in one"), (2048, 7, r"does not divide over the 7 GPUs.*experts \(384\)")],
 )
-def test_a_model_that_does_not_fit_or_divide_fails_with_the_remedy(tiny, width, gpu, remedy):
+def test_a_model_that_does_not_fit_or_divide_fails_with_the_remedy(tiny, without_lowering, width, gpu, remedy):
     with pytest.raises(MarinError, match=remedy):
         check(tiny, on_gpus(tiny, recipe_shape(width), 56, gpu=gpu))

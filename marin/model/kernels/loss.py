@@ -1,0 +1,65 @@
+"""The output head's loss for each of one device's tokens."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import marin.overrides.levanter  # noqa: F401
+from marin.model.kernels import Kernels
+
+# isort: split
+from levanter.kernels.pallas.fused_cross_entropy_loss import BlockSizes
+from levanter.kernels.pallas.fused_cross_entropy_loss.xla import linear_softmax_cross_entropy_loss_xla
+
+LOSS_BLOCK = 4096
+
+
+@jax.named_scope("loss")
+def head_losses(hidden: Array, head: Array, targets: Array, z_loss: float, kernels: Kernels) -> tuple[Array, Array]:
+    """The cross-entropy with z-loss, to differentiate, and without it, to report. Both have the shape of `targets`."""
+    rows, labels = hidden.reshape(-1, hidden.shape[-1]), targets.ravel()
+    cross_entropy, normalizer = {"plain": _plain, "fused": _fused, "whole": _whole}[kernels.loss](rows, head, labels)
+    loss = cross_entropy + z_loss * normalizer**2
+    return loss.reshape(targets.shape), cross_entropy.reshape(targets.shape)
+
+
+def _plain(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
+    """Each token's cross-entropy and log-sum-exp, with all logits in memory."""
+    normalizer = jax.nn.logsumexp(jnp.matmul(hidden, head, preferred_element_type=jnp.float32), axis=-1)
+    # Picking the targets from the logits instead would cost the backward pass another array of their size.
+    return normalizer - jnp.sum(hidden.astype(jnp.float32) * head.T[targets], axis=-1), normalizer
+
+
+def _fused(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
+    """The same from Levanter's kernel, which holds the logits of one block of the vocabulary at a time.
+
+    Levanter's front end to this kernel would time candidates on a GPU while tracing, which preflight cannot repeat.
+    """
+    rows, vocab_size = len(hidden), head.shape[1]
+    # With only one block, the kernel would fall back to other code, and small tests would miss what large runs use.
+    blocks = BlockSizes(b_block_size=min(rows, 2 * LOSS_BLOCK), v_block_size=min(-(-vocab_size // 2), LOSS_BLOCK))
+    return linear_softmax_cross_entropy_loss_xla(hidden, targets, head, block_sizes=blocks, fast_backward=True)[:2]
+
+
+@jax.custom_vjp
+def _whole(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
+    """The same for a GPU that has room for all logits. They are kept, and the backward pass is in the compute type."""
+    return _whole_forward(hidden, head, targets)[0]
+
+
+def _whole_forward(hidden: Array, head: Array, targets: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    logits = jnp.matmul(hidden, head, preferred_element_type=jnp.float32)
+    normalizer = jax.nn.logsumexp(logits, axis=-1)
+    cross_entropy = normalizer - jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
+    return (cross_entropy, normalizer), (hidden, head, targets, logits, normalizer)
+
+
+def _whole_backward(kept: tuple[Array, ...], gradients: tuple[Array, Array]) -> tuple[Array, Array, None]:
+    (hidden, head, targets, logits, normalizer), (of_cross_entropy, of_normalizer) = kept, gradients
+    shares = jnp.exp(logits - normalizer[:, None]) * (of_cross_entropy + of_normalizer)[:, None]
+    is_target = targets[:, None] == jnp.arange(head.shape[1])
+    of_logits = (shares - jnp.where(is_target, of_cross_entropy[:, None], 0)).astype(hidden.dtype)
+    return of_logits @ head.T, hidden.T @ of_logits, None
+
+
+_whole.defvjp(_whole_forward, _whole_backward)

@@ -1,0 +1,45 @@
+"""The three programs that a training step runs on its devices, traced without any array being made."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.stages import Lowered
+
+from marin.model.sharding import BATCH, rows_over
+from marin.train.config import RunSpec
+from marin.train.scoring import evaluation_losses, rows_per_device
+from marin.train.update import TrainState, fresh_state, update, update_settings
+
+
+def state_shapes(run: RunSpec, mesh: Mesh | AbstractMesh) -> TrainState:
+    """The shape and placement of every array of the run's state."""
+    with jax.sharding.use_abstract_mesh(_abstract(mesh)):
+        state = jax.eval_shape(lambda: fresh_state(run))
+    return jax.tree.map(lambda leaf: _array(leaf.shape, leaf.dtype, mesh, getattr(leaf.sharding, "spec", ())), state)
+
+
+def lower(program: str, run: RunSpec, mesh: Mesh | AbstractMesh) -> Lowered:
+    """The run's "update", "initialisation" or "evaluation", for its platform."""
+    state, context = state_shapes(run, mesh), run.model.context
+    with jax.sharding.use_abstract_mesh(_abstract(mesh)):
+        if program == "update":
+            rows = _array((run.batch, context + 1), jnp.int32, mesh, [BATCH, None])
+            traced = update.trace(state, {"tokens": rows, "segments": rows}, **update_settings(run, mesh.size))
+        elif program == "evaluation":
+            rows = _array((mesh.size * rows_per_device(context), context), jnp.int32, mesh, rows_over(*BATCH))
+            traced = evaluation_losses.trace(state.model, rows, rows, rows)
+        else:
+            traced = jax.jit(lambda key: fresh_state(run, key=key)).trace(state.training_key)
+        return traced.lower(lowering_platforms=("cuda" if run.operation.resources.gpu else "cpu",))
+
+
+def _array(shape: tuple[int, ...], dtype: Any, mesh: Mesh | AbstractMesh, spec: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def _abstract(mesh: Mesh | AbstractMesh) -> AbstractMesh:
+    return mesh.abstract_mesh if isinstance(mesh, Mesh) else mesh
