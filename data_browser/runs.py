@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 from data_browser.states import FINISHED, LaunchState, StepState, entry_of
 from data_browser.store import ConfinedStore
-from marin.executor import Attempt, Entry, Launch
+from marin import MarinError
+from marin.executor import Attempt, Launch
 from marin.train import Run, read_run
-from marin.train.run_records import checkpoint_steps
-from marin.train.runs import find_run, group_runs, run_name, training_record, wandb_url
+from marin.train.run_records import RunRecord, checkpoint_steps
+from marin.train.runs import group_runs, run_name, run_of, wandb_url
 
 
 @dataclass(frozen=True)
 class Event:
-    """`kind` is "Midtraining", "Restart" or "Fork"."""
+    """Something that happened to a run after `step` updates. `kind` is "Midtraining", "Restart" or "Fork"."""
 
     kind: str
     step: int
@@ -44,24 +45,15 @@ def main_run(launch: Launch) -> str:
     return max(runs, key=lambda name: rank(runs[name]))
 
 
-class _AsLaunched(ConfinedStore):
-    """`find_run` asks a store for each step's current key. This one answers with the keys of one launch."""
-
-    def __init__(self, prefix: str, entries: dict[str, Entry]) -> None:
-        super().__init__(prefix)
-        self._entries = entries
-
-    def current(self, name: str) -> Entry | None:
-        return self._entries.get(name)
-
-
 class LaunchedRun:
+    """One run of one launch. Its `phases` are its training steps."""
+
     def __init__(self, store: ConfinedStore, state: LaunchState, name: str) -> None:
         self.name = name
         self.launch = state.launch
         self.phases = [state.steps[step] for step in runs_of(state.launch)[name]]
         self._entries = {step.name: entry_of(store, step) for step in self.phases if step.run}
-        self._store = _AsLaunched(store.prefix, self._entries)
+        self._store = store
 
     @property
     def started(self) -> bool:
@@ -74,23 +66,25 @@ class LaunchedRun:
 
     @property
     def state(self) -> str:
-        """That of the first phase that is not finished."""
+        """The state of the first phase that has not finished, or else of the last."""
         return next((step.state for step in self.phases if step.state not in FINISHED), self.phases[-1].state)
 
     def read(self) -> Run:
         """Raises `MarinError`, with the reason, if there is nothing to read."""
-        attempt = training_record(self._store, self.phase.name).attempt
+        if (record := RunRecord.latest(self._store, self._entries[self.phase.name])) is None:
+            raise MarinError(f"{self.phase.name} is not a training step, so it has no run to show.")
+        attempt = record.attempt
         parts = [part.url for part in attempt.content.parts.values()] if attempt.status != "done" else []
         for folder in (attempt.url, attempt.logs_url, *parts):
             self._store.check_folder(folder)
         if attempt.status == "done":
             entry = attempt.entry
             return _finished_run(entry.prefix, entry.name, entry.key, attempt.number, attempt.content.digest)
-        return find_run(self._store, self.phase.name)
+        return run_of(self._store, attempt, self.phase.name)
 
     @functools.cached_property
     def attempts(self) -> list[Attempt]:
-        """Of every phase, oldest first."""
+        """The attempts of every phase, oldest first."""
         return [each for entry in self._entries.values() for each in entry.attempts]
 
     @property
@@ -109,12 +103,12 @@ class LaunchedRun:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """As last reported, while it trains."""
+        """The speed that the run last reported, while it trains."""
         return self.phase.figures.get("tokens_per_second") if self.phase.state == "running" else None
 
     @property
     def mean_tokens_per_second(self) -> float | None:
-        """Over the phases that are done, with their start-up, evaluations and lost work."""
+        """The speed of the finished phases, counting their start-up, their evaluations and any lost work."""
         done = [step for step in self.phases if step.state in ("done", "cached")]
         seconds = sum(step.seconds for step in done)
         return sum(self.launch.steps[step.name]["facts"]["tokens"] for step in done) / seconds if seconds else None
@@ -136,7 +130,7 @@ class LaunchedRun:
 
 @functools.lru_cache(maxsize=16)
 def _finished_run(prefix: str, name: str, key: str, attempt: int, digest: str) -> Run:
-    """A live page is read every few seconds, and its rungs no longer change. `digest` notices a rebuilt store."""
+    """Cached, because a live page is made every few seconds. `digest` tells apart the runs of a store built anew."""
     return read_run(ConfinedStore(prefix).resolve({"step": name, "key": key, "attempt": attempt}))
 
 

@@ -8,7 +8,7 @@ from starlette.datastructures import QueryParams
 
 from data_browser.states import LaunchState, launch_state
 from data_browser.store import RECENT_LAUNCHES, ConfinedStore, NotFound
-from marin.executor import Launch
+from marin.executor import Entry, Launch
 
 type Shown = dict[str, Any]
 
@@ -58,6 +58,11 @@ class Visit:
         if self.wants_every_launch or len(self.store.launch_ids()) <= RECENT_LAUNCHES:
             return None
         return self.locate(view, QueryParams([*self.query.multi_items(), ("all", "1")]))
+
+    def entry(self) -> Entry | None:
+        """The step that the address names, under its `key`, or else under its current one."""
+        name, key = self.text("name"), self.text("key")
+        return self.store.entry(name, key) if key else self.store.current(name) if name else None
 
     def text(self, name: str) -> str:
         return self.query.get(name, "")

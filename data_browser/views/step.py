@@ -24,10 +24,7 @@ def step(visit: Visit) -> Shown:
     store, name = visit.store, visit.text("name")
     if visit.text("launch"):
         return _in_launch(visit, store.launch(visit.text("launch")), name)
-    if visit.text("key"):
-        entry: Entry | None = store.entry(name, visit.text("key"))
-    else:
-        entry = store.current(name) if name and store.keys(name) else None
+    entry = visit.entry()
     if entry is None or not entry.attempts:
         raise NotFound(f"This store has no record of {name!r}{' with that key' if visit.text('key') else ''}.")
     return _started(visit, entry)

@@ -40,8 +40,7 @@ def sweep(visit: Visit) -> Shown:
 
 
 def _result(visit: Visit, view: str) -> Attempt:
-    store, name, key = visit.store, visit.text("name"), visit.text("key")
-    entry = store.entry(name, key) if key else store.current(name) if name and store.keys(name) else None
+    entry, name, key = visit.entry(), visit.text("name"), visit.text("key")
     attempt = entry.result if entry else None
     if attempt is None or FINDINGS[view] not in attempt.content.manifest:
         raise NotFound(f"This store has no finished {view} named {name!r}{' with that key' if key else ''}.")

@@ -143,9 +143,7 @@ def overlay(visit: Visit) -> Shown:
     if not chosen and not visit.text("chosen"):
         chosen = list(choices)[: None if visit.audience.published else _MOST_OVERLAID_AT_FIRST]
     chosen = list(dict.fromkeys(chosen))
-    launches = {choices[label][0].id: choices[label][0] for label in chosen}
-    states = {launch_id: visit.state(launch) for launch_id, launch in launches.items()}
-    runs = [LaunchedRun(visit.store, states[choices[label][0].id], choices[label][1]) for label in chosen]
+    runs = [LaunchedRun(visit.store, visit.state(launch), name) for launch, name in map(choices.__getitem__, chosen)]
     histories = dict(zip(chosen, visit.store.storage.map(_history, runs), strict=True))
     readable = {label: run for label, run in histories.items() if isinstance(run, Run)}
     return {
@@ -157,7 +155,7 @@ def overlay(visit: Visit) -> Shown:
         "histories": readable,
         "held_out": runs_chart(readable, axis, held_out=True),
         "training": runs_chart(readable, axis, held_out=False),
-        "live": not choices or any(state.live for state in states.values()),
+        "live": not choices or any(visit.state(run.launch).live for run in runs),
     }
 
 

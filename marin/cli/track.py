@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 _MOST_SPIKES_SHOWN = 10
-_SILENT_SECONDS = 900  # many heartbeats, and more than the clocks of two hosts differ
+_SILENT_SECONDS = 900  # far longer than a heartbeat, and than the clocks of two hosts differ
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
@@ -73,10 +73,11 @@ def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict,
     from marin.scaling import Forecast, judge_run
     from marin.scaling.curves import curve_of
     from marin.scaling.steps import load_forecast
-    from marin.train.runs import find_run, training_record
+    from marin.train.runs import run_of, training_record
 
     store = open_store(arguments)
-    run = find_run(store, arguments.source)
+    attempt = training_record(store, arguments.source).attempt
+    run = run_of(store, attempt, arguments.source.strip("/"))
     if arguments.ladder:
         forecast = _from_ladder(arguments, curve_of(arguments.source, run))
     elif arguments.forecast:
@@ -85,7 +86,6 @@ def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict,
         forecast = Forecast.from_json(run.forecast)
     else:
         raise MarinError(f"{arguments.source} did not start after a forecast. Give --forecast or --ladder.")
-    attempt = training_record(store, arguments.source).attempt
     _require_current(store, attempt)
     stopped = None if run.finished else _why_stopped(attempt, arguments.source)
     if run.state == "diverged":
@@ -139,7 +139,7 @@ def _from_ladder(arguments: argparse.Namespace, run: Curve) -> Forecast:
     except MissingColumnError:
         if not _is_table(arguments.source):
             raise
-        # The headings that were given fit the run's table, and the ladder may well have the plain ones.
+        # The user's column names were meant for the run's table, so try the ladder with the usual ones.
         table = read_table(arguments.ladder, replace(options, columns={}), without=run)
     return predict(table.curves, Target(run.params, run.tokens, flops=run.flops), method_of(arguments), table.notes)
 

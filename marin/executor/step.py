@@ -156,21 +156,16 @@ class Input:
         if ".." in segments or os.fspath(relative).startswith("/"):
             raise MarinError(f"{relative!r} leaves {self.label}. Give a path inside it.")
         inside = "/".join(segments)
-        return Input(
-            step=self.step,
-            producer=self.producer,
-            part=self.part,
-            url=self.url,
-            pin=self.pin,
-            subpath="/".join(filter(None, (self.subpath, inside))),
-            content=self.content.below(inside) if self.content else None,
-        )
+        subpath = "/".join(filter(None, (self.subpath, inside)))
+        return self._with(self.step, subpath, self.content.below(inside) if self.content else None)
 
     def resolved(self, content: Any) -> Input:
         """The copy that a running step gets."""
-        return Input(
-            producer=self.producer, part=self.part, url=self.url, pin=self.pin, subpath=self.subpath, content=content
-        )
+        return self._with(None, self.subpath, content)
+
+    def _with(self, step: ExecutorStep | None, subpath: str, content: Any) -> Input:
+        origin: dict[str, Any] = dict(producer=self.producer, part=self.part, url=self.url, pin=self.pin)
+        return Input(step=step, subpath=subpath, content=content, **origin)
 
     @property
     def label(self) -> str:

@@ -46,7 +46,7 @@ def read_run(run: Input | str, *, prefix: str | os.PathLike[str] | None = None) 
         record = training_record(store, run)
         if ":" not in run:
             _warn_if_outdated(store, {run_name(record.attempt.entry.name): record})
-        return _run_of(store, record.attempt, run.strip("/"))
+        return run_of(store, record.attempt, run.strip("/"))
     if not isinstance(run, Input):
         raise MarinError(f'read_run takes a name such as "local/hero", or a result such as outcome[step], not {run!r}.')
     history = read_history(run.path)
@@ -89,10 +89,6 @@ def write_live(run: Run, saved_step: int, logs: UPath) -> None:
     storage_for(url).write(url, json.dumps({"run": summary_of(run), "metrics": rows}).encode())
 
 
-def find_run(store: Store, name: str) -> Run:
-    return _run_of(store, training_record(store, name).attempt, name.strip("/"))
-
-
 def find_runs(store: Store, pattern: str, *, metrics: bool = True) -> list[Run]:
     """The runs whose name matches. One that was deleted or has only just begun is left out, with a note."""
     matches = catalog.matcher(pattern)
@@ -105,7 +101,7 @@ def find_runs(store: Store, pattern: str, *, metrics: bool = True) -> list[Run]:
 
     def read(name: str) -> Run | None:
         try:
-            return _run_of(store, latest[name].attempt, name, metrics=metrics)
+            return run_of(store, latest[name].attempt, name, metrics=metrics)
         except _NothingToRead as error:
             print(f"Left out: {error}", file=sys.stderr)
             return None
@@ -202,7 +198,7 @@ def _latest_phases(store: Store, entries: list[Entry]) -> dict[str, RunRecord]:
     }
 
 
-def _run_of(store: Store, attempt: Attempt, name: str, *, metrics: bool = True) -> Run:
+def run_of(store: Store, attempt: Attempt, name: str, *, metrics: bool = True) -> Run:
     """The history of one attempt, with its name and its settings."""
     if attempt.gone:
         raise _NothingToRead(f"The run {name} was deleted from {store.prefix}. Run its experiment again to rebuild it.")

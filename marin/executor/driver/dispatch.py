@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from marin.errors import MarinError
 from marin.executor.config.encoding import deliver
@@ -24,8 +23,9 @@ from marin.executor.worker.job import Job
 from marin.executor.worker.lease import lease_seconds
 
 
-@dataclass(frozen=True)
-class _Wiring:
+class _Wiring(NamedTuple):
+    """A step's config with its inputs resolved, and how its start record will describe both."""
+
     config: Any
     identity: dict
     inputs: dict[str, Input]
@@ -46,6 +46,7 @@ class Dispatcher:
         # Resuming or rebuilding a result does not change what it started after.
         earlier = resumed or node.result
         watched = code_of_attempt(node, wiring.identity)
+        indexed = node.step.resources.gpu and not node.lookup.kept  # so that a renamed copy can find this run
         job = Job(
             prefix=entry.prefix,
             name=entry.name,
@@ -57,9 +58,7 @@ class Dispatcher:
             launched_at=self._launch.time,
             experiment=self._launch.experiment,
             identity=wiring.identity | {"watched": watched, "other_code": _other_code(node)},
-            nameless_key=entry.key
-            if node.lookup.kept or not node.step.resources.gpu
-            else node.identity.nameless_key(node.digests),
+            nameless_key=node.identity.nameless_key(node.digests) if indexed else entry.key,
             code_check=node.identity.code_check,
             inputs=wiring.refs,
             after=earlier.after if earlier else {step.name: _result_ref(step) for step in node.after},

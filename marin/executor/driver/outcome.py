@@ -69,13 +69,7 @@ class Outcome:
 
     def _describe(self, node: Node) -> dict[str, Any]:
         path = node.result.url if node.result and node.name in self else None
-        return {
-            "name": node.name,
-            "state": node.state,
-            "reason": node.reason,
-            "path": path,
-            "facts": dict(node.step.facts),
-        }
+        return dict(name=node.name, state=node.state, reason=node.reason, path=path, facts=dict(node.step.facts))
 
 
 def _name(step: ExecutorStep | str) -> str:

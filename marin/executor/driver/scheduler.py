@@ -19,15 +19,11 @@ from marin.executor.planning.node import Node, Trust
 from marin.executor.planning.plan import Plan
 from marin.executor.planning.reasons import rebuild_cause
 from marin.executor.step import Resources
-from marin.executor.store.entry import Attempt
+from marin.executor.store.entry import Attempt, Entry, LeaseWatch
 from marin.executor.store.storage import is_local
 from marin.executor.worker.job import Job
 from marin.executor.worker.retries import MAX_FRUITLESS, why_not_retry
 from marin.executor.worker.worker import close_interrupted
-
-# After a longer gap between two looks, the bucket may have been down for the owner too, so the count starts again.
-_LONGEST_GAP_SECONDS = 20
-_RECOVERY_SECONDS = 20  # what an owner gets besides its lease, after an outage, for a request that still hangs
 
 
 class Scheduler:
@@ -181,7 +177,7 @@ class Scheduler:
         last = node.entry.last
         if last and last.end is None:
             last.close("lost", "its process or its driver died")
-            self._settle(node)
+            self._settle(node, node.reread())
             return
         job, config = self._dispatcher.prepare(node)
         self._backend().submit(job, node.step.fn, config)
@@ -195,7 +191,8 @@ class Scheduler:
         self._guarded(lambda node: self._settle_report(node, report), node)
 
     def _settle_report(self, node: Node, report: Report) -> None:
-        last = node.reread().last
+        entry = node.reread()
+        last = entry.last
         if last is None or last.number < report.job.number:  # it never claimed its attempt
             self._false_starts[node] += 1
             if report.error or self._false_starts[node] >= MAX_FRUITLESS["lost"]:
@@ -209,17 +206,12 @@ class Scheduler:
                     last.close("failed", report.error)
                 return
             last.close("lost", report.crash or "its worker did not end it")
-            node.reread()
-        self._act_on_entry(node)
+            entry = node.reread()
+        self._settle(node, entry)
 
-    def _settle(self, node: Node) -> None:
-        node.reread()
-        self._act_on_entry(node)
-
-    def _act_on_entry(self, node: Node) -> None:
+    def _settle(self, node: Node, entry: Entry) -> None:
         """Finish, retry or fail a node whose attempt has ended, or watch it if another driver has taken it over."""
-        assert node.entry is not None
-        result, last = node.entry.result, node.entry.attempts[-1]
+        result, last = entry.result, entry.attempts[-1]
         if result and result.number >= node.lookup.floor:
             self._finish(node, result)
         elif last.end is None:
@@ -231,7 +223,7 @@ class Scheduler:
             ours = last.start.launch == self._journal.launch.id
             # Another driver's lost workers do not use up our retries. Its errors do, since we would meet them too.
             final = node.resumes and (ours or last.status in ("failed", "cancelled"))
-            if final and (problem := why_not_retry(node.entry, node.step.retries)):
+            if final and (problem := why_not_retry(entry, node.step.retries)):
                 self._fail(node, problem, last)
                 return
             node.state = "run"
@@ -285,9 +277,11 @@ class Scheduler:
             del self._watched[node]
             node.state = "cached"
             self._display.cached(node)
-        elif last.end is not None or self._watched[node].close_if_lost(last):
+        elif last.end:
             del self._watched[node]
-            self._settle(node)
+            self._settle(node, entry)
+        elif cause := self._watched[node].why_lost(last):
+            last.close("lost", cause)  # the next poll reads whose end record won
 
     def _interrupt(self) -> None:
         detached = {(job.name, job.key) for job in self._backend().interrupt()} if self._jobs else set()
@@ -295,31 +289,3 @@ class Scheduler:
             node.state = "detached" if (job.name, job.key) in detached else "interrupted"
             if node.state == "interrupted":
                 close_interrupted(job)
-
-
-class LeaseWatch:
-    """Finds another driver's attempt lost once its heartbeat has stood still for a whole lease, by our own clock."""
-
-    def __init__(self) -> None:
-        self._seen: tuple[int, int] | None = None
-        self._first_seen = self._last_look = time.monotonic()
-        self._waited = outages.seconds_waited()
-
-    def close_if_lost(self, attempt: Attempt) -> bool:
-        seen = attempt.number, attempt.beat.sequence if attempt.beat else 0
-        # Silence counts only up to the previous look: this process may have been paused since it read the beat.
-        silent = self._last_look - self._first_seen
-        blind = time.monotonic() - self._last_look > _LONGEST_GAP_SECONDS
-        self._last_look = time.monotonic()
-        if seen != self._seen or blind:
-            self._seen, self._first_seen, silent = seen, self._last_look, 0.0
-        waited, self._waited = outages.seconds_waited() - self._waited, outages.seconds_waited()
-        if waited > 1:
-            self._first_seen, silent = self._last_look + _RECOVERY_SECONDS, 0.0
-        if attempt.known_dead:
-            attempt.close("lost", "its process or its driver died")
-        elif silent > attempt.start.lease:
-            attempt.close("lost", f"it sent no heartbeat for {attempt.start.lease:g} seconds")
-        else:
-            return False
-        return True

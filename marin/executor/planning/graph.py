@@ -20,7 +20,7 @@ def build_graph(steps: list[ExecutorStep]) -> list[Node]:
 
     for name, declarations in declarations_of(steps).items():
         # Until the choice is made, the plan shows the dearest option.
-        shown = max(declarations, key=_price).identity if len(declarations) > 1 else declarations[0].identity
+        shown = max(declarations, key=_price).identity
         node = nodes[name] = Node(shown, producers(shown), [nodes[step.name] for step in shown.step.after])
         if len(declarations) > 1:
             node.options = [

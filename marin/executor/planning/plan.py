@@ -42,10 +42,9 @@ class Plan:
         self._prefetched = self._prefetch()
         for node in nodes:
             # A missing source is refused now, whichever option names it.
-            for option in node.options:
-                for path, found in option.identity.inputs.items():
-                    if found.url:
-                        self._source(node, path, found)
+            for path, found in (item for option in node.options for item in option.identity.inputs.items()):
+                if found.url:
+                    self._source(node, path, found)
             self.decide(node)
         for node in reversed(nodes):
             if node.target:
@@ -62,13 +61,13 @@ class Plan:
 
         def fetch(node: Node) -> Entry:
             entry = self.store.entry(node.name, self.last_key(node) or "", with_files=node.target)
-            _ = entry.result
+            _ = entry.result  # read in this thread, and cached
             return entry
 
         if is_local(self.store.prefix):
             return {}
         entries = self.store.storage.map(fetch, [node for node in self.nodes if self.last_key(node)])
-        return {(entry.name, entry.key): entry for entry in entries}
+        return {entry.place: entry for entry in entries}
 
     def forget_prefetched(self) -> None:
         self._prefetched = {}
@@ -156,16 +155,14 @@ class Plan:
         The closest match is last: the run under its own key, or else the one under the last launch's key.
         """
         nameless = node.identity.nameless_key(node.digests) if node.entry and not node.lookup.kept else None
-        own = (node.entry.name, node.entry.key) if node.entry else None
+        own = node.entry.place if node.entry else None
         entries = [
             entry
             for entry in self.gpu_index.entries(node.name, nameless)
-            if entry.costly and (not entry.attempts[-1].gone or (entry.name, entry.key) == own)
+            if entry.costly and (not entry.attempts[-1].gone or entry.place == own)
         ]
         last_key = self.last_key(node)
-        return sorted(
-            entries, key=lambda run: ((run.name, run.key) == own, run.key == last_key, run.attempts[-1].start.time)
-        )
+        return sorted(entries, key=lambda run: (run.place == own, run.key == last_key, run.attempts[-1].start.time))
 
     def previous(self, node: Node) -> Entry | None:
         """This step's entry in the last launch, or else its most recently started one."""
@@ -187,7 +184,7 @@ class Plan:
             if run:
                 self.bindings[node.name] = Binding(node.name, run.name, run.key)
         binding = self.bindings.get(node.name)
-        if binding is None or (node.entry and (node.entry.name, node.entry.key) == (binding.name, binding.key)):
+        if binding is None or (node.entry and node.entry.place == (binding.name, binding.key)):
             return None
         run = self._entry(binding.name, binding.key)
         if not run.attempts:

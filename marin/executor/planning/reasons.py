@@ -38,11 +38,10 @@ def _previous(plan: Plan, node: Node) -> Entry | None:
 
 def price(node: Node, previous: Entry | None) -> float | None:
     """In GPU-hours: the step's own estimate, or else what it took the last time that it finished."""
-    declared = node.step.facts.get("gpu_hours")
-    if isinstance(declared, int | float):
-        return declared
+    if isinstance(stated := node.step.facts.get("gpu_hours"), int | float):
+        return stated
     if previous and previous.result and node.step.resources.gpu:
-        return sum(attempt.gpu_hours for attempt in previous.run_attempts(previous.result.run))
+        return previous.gpu_hours_of(previous.result.run)
     return None
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
+from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.step import Input
 from marin.executor.store import records
@@ -18,6 +19,9 @@ from marin.executor.store.storage import FileInfo, is_local, storage_for
 
 PART_SUFFIX = ".part.json"
 COSTLY_GPU_HOURS = 1.0
+# After a longer gap between two looks, the bucket may have been down for the owner too, so the count starts again.
+_LONGEST_GAP_SECONDS = 20
+_RECOVERY_SECONDS = 20  # what an owner gets besides its lease, after an outage, for a request that still hangs
 
 type _Check = Callable[[Manifest, Mapping[str, FileInfo]], list[str]]
 
@@ -32,6 +36,7 @@ class Entry:
         self.prefix = prefix
         self.name = name
         self.key = key
+        self.place = name, key
         self.url = f"{prefix}/{name}/{key}"
         self._storage = storage_for(prefix)
         # On a bucket, one listing serves both to find the records and to check the files.
@@ -73,8 +78,10 @@ class Entry:
     @property
     def gpu_hours(self) -> float:
         """Of the run that used the most, finished or not."""
-        runs = {attempt.run for attempt in self.attempts}
-        return max((sum(attempt.gpu_hours for attempt in self.run_attempts(run)) for run in runs), default=0.0)
+        return max(map(self.gpu_hours_of, {attempt.run for attempt in self.attempts}), default=0.0)
+
+    def gpu_hours_of(self, run: int) -> float:
+        return sum(attempt.gpu_hours for attempt in self.run_attempts(run))
 
     @property
     def costly(self) -> bool:
@@ -311,6 +318,31 @@ class Attempt:
         return records.create(
             f"{self.url}.end.json", End(status, self.run, time.time(), beat.seconds, lost_seconds, error)
         )
+
+
+class LeaseWatch:
+    """Finds another process's attempt lost once its heartbeat has stood still for a whole lease, by our own clock."""
+
+    def __init__(self) -> None:
+        self._seen: tuple[int, int] | None = None
+        self._first_seen = self._last_look = time.monotonic()
+        self._waited = outages.seconds_waited()
+
+    def why_lost(self, attempt: Attempt) -> str | None:
+        """Call it regularly, with the attempt as it is now. None while it may be alive."""
+        seen = attempt.number, attempt.beat.sequence if attempt.beat else 0
+        # Silence counts only up to the previous look: this process may have been paused since it read the beat.
+        silent = self._last_look - self._first_seen
+        blind = time.monotonic() - self._last_look > _LONGEST_GAP_SECONDS
+        self._last_look = time.monotonic()
+        if seen != self._seen or blind:
+            self._seen, self._first_seen, silent = seen, self._last_look, 0.0
+        waited, self._waited = outages.seconds_waited() - self._waited, outages.seconds_waited()
+        if waited > 1:
+            self._first_seen, silent = self._last_look + _RECOVERY_SECONDS, 0.0
+        if attempt.known_dead:
+            return "its process or its driver died"
+        return f"it sent no heartbeat for {attempt.start.lease:g} seconds" if silent > attempt.start.lease else None
 
 
 def _resolve_all(prefix: str, refs: dict[str, dict]) -> dict[str, Input]:

@@ -15,7 +15,7 @@ from marin.executor.planning.keys import code_differences, explain, watched_code
 from marin.executor.step import check_name
 from marin.executor.store import records
 from marin.executor.store.content import Content, damage, join
-from marin.executor.store.entry import Attempt, Entry
+from marin.executor.store.entry import Attempt, Entry, LeaseWatch
 from marin.executor.store.storage import absolute, checksum, is_local, storage_for
 from marin.executor.store.store import Store
 
@@ -244,11 +244,9 @@ def cancel(entry: Entry, *, wait: bool, poll_seconds: float = 0.5) -> str:
     if attempt.end:
         raise MarinError(f"{label_of(entry.name, entry.key)} is not running: it is {attempt_state(attempt)}.")
     attempt.cancel()
-    sequence, heard = None, time.monotonic()
+    watch = LeaseWatch()
     while not (attempt := entry.reread().attempt(attempt.number)).end:
-        if attempt.beat and attempt.beat.sequence != sequence:
-            sequence, heard = attempt.beat.sequence, time.monotonic()
-        if attempt.known_dead or time.monotonic() - heard > attempt.start.lease:
+        if watch.why_lost(attempt):
             attempt.close("cancelled", "cancelled, and its owner did not answer")
         elif wait:
             time.sleep(poll_seconds)

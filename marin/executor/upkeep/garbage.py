@@ -51,16 +51,16 @@ def collect(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence
         verdicts = _preview(store, keep_days, named)
         doomed = [verdict for verdict in verdicts if verdict.through]
         # What counted as gone before, for the keys that are marked now.
-        marked = {_place(v.entry): v.entry.gone_through for v in doomed if v.through > v.entry.gone_through}
+        marked = {v.entry.place: v.entry.gone_through for v in doomed if v.through > v.entry.gone_through}
         second_look: dict[Place, Verdict] = {}
         try:
             store.storage.map(lambda verdict: verdict.entry.mark_gone(verdict.through), doomed)
-            second_look = {_place(verdict.entry): verdict for verdict in _judge(store, keep_days, named, marked)}
+            second_look = {verdict.entry.place: verdict for verdict in _judge(store, keep_days, named, marked)}
         finally:
             for verdict in doomed:
-                again = second_look.get(_place(verdict.entry))
+                again = second_look.get(verdict.entry.place)
                 if again is None or again.through < verdict.through:
-                    if _place(verdict.entry) in marked:
+                    if verdict.entry.place in marked:
                         verdict.entry.withdraw_mark(verdict.through)
                     verdict.through, verdict.files, verdict.reason = 0, {}, again.reason if again else verdict.reason
         for verdict in doomed:
@@ -68,17 +68,13 @@ def collect(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence
     return verdicts
 
 
-def _place(entry: Entry) -> Place:
-    return entry.name, entry.key
-
-
 def _named_runs(store: Store, keep_days: float, targets: Sequence[str]) -> set[Place]:
     if not targets:
         return set()
-    waiting = {_place(verdict.entry) for verdict in _judge(store, keep_days, set(), {}) if verdict.awaits_name}
+    waiting = {verdict.entry.place for verdict in _judge(store, keep_days, set(), {}) if verdict.awaits_name}
     named = set()
     for target in targets:
-        places = list(map(_place, find_all(store, target)))
+        places = [entry.place for entry in find_all(store, target)]
         places = places if len(places) == 1 else [place for place in places if place in waiting]
         if len(places) > 1:
             choices = ", ".join(label_of(*place) for place in places)
@@ -89,7 +85,7 @@ def _named_runs(store: Store, keep_days: float, targets: Sequence[str]) -> set[P
 
 def _judge(store: Store, keep_days: float, named: Collection[Place], marked: Mapping[Place, int]) -> list[Verdict]:
     launches = store.launches()
-    entries = {_place(entry): entry for entry in all_entries(store)}
+    entries = {entry.place: entry for entry in all_entries(store)}
     for place in marked.keys() & entries.keys():  # judge as if our own marks were not there
         entries[place].gone_through = marked[place]
     needs = find_needs(store, entries, launches, keep_days, named)
@@ -109,7 +105,7 @@ def _verdict(entry: Entry, need: Need | None, named: bool, keep_days: float) -> 
         if through <= entry.gone_through and not entry.attempts[-1].gone:
             return Verdict(entry, need.reason, named=named)
     runs = {attempt.run for attempt in entry.attempts if attempt.number <= through and not attempt.gone}
-    hours = max((sum(attempt.gpu_hours for attempt in entry.run_attempts(run)) for run in runs), default=0.0)
+    hours = max(map(entry.gpu_hours_of, runs), default=0.0)
     if hours > COSTLY_GPU_HOURS and not named:
         return Verdict(entry, f"costly ({hours:,.1f} GPU-hours): {reason}", awaits_name=True)
     return Verdict(entry, reason, through)

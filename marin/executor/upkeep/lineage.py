@@ -38,9 +38,7 @@ def upstream(store: Store, target: str) -> list[Row]:
                 rows.append({**summary(entry), **place})
                 queue.append((entry.attempt(ref["attempt"]), distance + 1))
             else:
-                rows.append(
-                    {"name": entry.name, "key": entry.key, "state": "missing", "digest": ref["digest"], **place}
-                )
+                rows.append(dict(name=entry.name, key=entry.key, state="missing", digest=ref["digest"], **place))
     return rows
 
 
@@ -85,8 +83,8 @@ def _same_bytes(entries: Iterable[Entry]) -> Callable[[Entry], list[tuple[str, s
 
     groups: dict[tuple, list[tuple[str, str]]] = {}
     for entry in entries:
-        groups.setdefault(content(entry), []).append((entry.name, entry.key))
-    return lambda entry: groups.get(content(entry), [(entry.name, entry.key)])
+        groups.setdefault(content(entry), []).append(entry.place)
+    return lambda entry: groups.get(content(entry), [entry.place])
 
 
 def _source_url(ref: Mapping) -> str:

@@ -33,6 +33,6 @@ def result_file(result: Result, file: str, prefix: Prefix) -> UPath:
         raise MarinError(f"{result} is another kind of step: it wrote no {file}. `marin ls` lists the steps.")
     if problems := attempt.damage():
         raise MarinError(f"{result} is damaged: {problems[0]}. Launch its experiment again to rebuild it.")
-    if result.strip("/") == entry.name and catalog.launched_keys(store, [entry.name]).get(entry.name) != entry.key:
+    if result.strip("/") == entry.name and store.launched_keys([entry.name]).get(entry.name) != entry.key:
         print(f"Warning: the latest launch has not reached {result}. This is an earlier launch's.", file=sys.stderr)
     return attempt.content.path / file

@@ -93,7 +93,7 @@ class _Needs:
             self.found[place] = need
 
     def add_with_inputs(self, entry: Entry, reason: str, clause: str) -> None:
-        self.add((entry.name, entry.key), Need(reason, every_run=True))
+        self.add(entry.place, Need(reason, every_run=True))
         if entry.unfinished:
             self.add_inputs(entry.unfinished, clause)
 
