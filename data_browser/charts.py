@@ -1,4 +1,4 @@
-"""The charts that only the browser has. The rest are the report's."""
+"""The charts that only the browser has, as Vega-Lite specifications. The others come from `marin.report`."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,7 +63,7 @@ def runs_chart(runs: Mapping[str, Run], axis: str, *, held_out: bool) -> Spec:
         per_token = {"tokens": 1.0, "flops": float(run.flops_per_token), "progress": 1 / run.total_tokens}[axis]
         lines[name] = [(row.tokens * per_token, row.loss) for row in (run.evaluations if held_out else run.metrics)]
     chart = lines_chart(lines, axis, "Held-out loss" if held_out else "Training loss", log_x=axis != "progress")
-    # A run that blows up leaves the chart, or it would flatten all the others.
+    # A run that blows up is cut off at the top, or it would flatten all the others.
     ceiling = _BLOWN_UP * max((run.metrics[0].loss for run in runs.values() if run.metrics), default=math.inf)
     losses = [row["y"] for row in chart["data"]["values"]]
     if losses and min(losses) < ceiling < max(losses):
@@ -73,7 +73,7 @@ def runs_chart(runs: Mapping[str, Run], axis: str, *, held_out: bool) -> Spec:
 
 
 def _thinned(line: Line) -> Line:
-    """The lowest and highest point of each stretch, so that a spike survives."""
+    """A long line with fewer points. Each stretch keeps its lowest and its highest, so that spikes still show."""
     if len(line) <= MOST_POINTS:
         return line
     width = math.ceil(2 * len(line) / MOST_POINTS)
@@ -96,7 +96,7 @@ def with_events(chart: Spec, events: Iterable[tuple[str, float]]) -> Spec:
 
 
 def with_tooltips(chart: Spec) -> Spec:
-    """The report's charts are made for paper."""
+    """Add tooltips to the points and bars of one of the report's charts, which are made for paper and have none."""
 
     def hoverable(layer: Spec) -> Spec:
         if layer["mark"]["type"] not in ("circle", "bar"):

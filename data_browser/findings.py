@@ -1,4 +1,4 @@
-"""The results that have a page of their own, and the charts that a result has saved."""
+"""Links to comparisons and sweeps, which have pages of their own, and to the charts that a result has saved."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

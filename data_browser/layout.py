@@ -47,7 +47,7 @@ class Drawing:
 
 
 def without_shortcuts(graph: Graph, kept: set[str]) -> dict[str, list[str]]:
-    """The graph among the `kept` steps, with no edge that a longer path already implies."""
+    """The graph among the `kept` steps, with no edge that a longer path already implies. Sets of steps are bits."""
     names = list(graph)
     bits = {name: 1 << index for index, name in enumerate(names)}
     nearest: dict[str, int] = {}  # the kept steps that it reaches through no other kept step
@@ -105,7 +105,7 @@ def draw(graph: Graph) -> Drawing:
 
 
 def _depths(graph: Graph, per_layer: int) -> dict[str, int]:
-    """The first layer after its parents' that has room."""
+    """Each step's layer: the first one after its parents' that has room."""
     depth: dict[str, int] = {}
     filled: dict[int, int] = defaultdict(int)
     for name, parents in graph.items():

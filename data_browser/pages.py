@@ -82,7 +82,7 @@ def read_asset(name: str) -> bytes:
 
 
 def compile_templates() -> None:
-    """So that no page's first visitor waits for it."""
+    """Compile every template at the start, so that no page's first visitor waits for that."""
     for name in _environment().list_templates():
         _environment().get_template(name)
 
@@ -103,7 +103,7 @@ def _fill(view: str, visit: Visit, shown: Shown) -> bytes:
 
 
 def _without_prefix(page: str, prefix: str) -> str:
-    """Messages name the store, and its files by their full path. The same letters inside a longer path stay."""
+    """Take the store's location out of a published page. The same letters inside a longer path stay."""
     escaped = _environment().filters["escape"](prefix)
     named = rf"(?<![\w/.<-]){re.escape(escaped)}(?:(/)|(?![\w-]|\.\w))"
     return re.sub(named, lambda match: "" if match[1] else "the store", page)
@@ -136,6 +136,6 @@ def _cost(gpu_hours: float, cpu_hours: float) -> str:
 
 
 def _chart_json(chart: dict[str, Any]) -> str:
-    """A run that diverged has losses that JSON cannot spell."""
+    """A chart as JSON. The NaN losses of a run that diverged become null, because JSON has no NaN."""
     finite = json.loads(json.dumps(chart), parse_constant=lambda _: None)
     return json.dumps({key: value for key, value in finite.items() if key != "$schema"}, separators=(",", ":"))

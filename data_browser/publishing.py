@@ -24,7 +24,7 @@ _OWN_FILE = re.compile(r"[\w-]+\.html")
 
 
 def publish_site(store: ConfinedStore, out: str, audience: Audience) -> tuple[str, int]:
-    """Returns the front page's location, and the number of pages."""
+    """Write the site to `out`. Returns the front page's location, and the number of pages."""
     if os.path.isfile(out):
         raise MarinError(f"Cannot publish to {out}, which is a file. Give a folder, or a bucket's URL.")
     target = Store(out)
@@ -33,7 +33,7 @@ def publish_site(store: ConfinedStore, out: str, audience: Audience) -> tuple[st
     try:
         earlier = _earlier_pages(target)
         pages = _crawl(store, audience)
-        # First, so that a publication that is cut short leaves no page that the next one would not know of.
+        # The list of pages is written first, so that the next publication can clean up if this one is cut short.
         _write(target, RECORD, json.dumps(sorted({*earlier, *pages})).encode(), "application/json")
         for name, media_type in MEDIA_TYPES.items():
             _write(target, f"static/{name}", read_asset(name), media_type)
@@ -59,7 +59,7 @@ def _earlier_pages(target: Store) -> list[str]:
 
 
 def _crawl(store: ConfinedStore, audience: Audience) -> dict[str, bytes]:
-    """A page is published because another links to it, so no link is dead."""
+    """Render the front page and all that it leads to, by file name. Following the links means that none is dead."""
     pending: deque[tuple[str, str, QueryParams]] = deque()
     known: set[str] = set()
 
@@ -84,7 +84,7 @@ def _crawl(store: ConfinedStore, audience: Audience) -> dict[str, bytes]:
 
 
 def _file_name(view: str, query: QueryParams) -> str:
-    """The same for the same page in every publication, so that shared links last."""
+    """A page's file name. It is the same in every publication, so that shared links last."""
     if not query:
         return f"{view}.html"
     words = re.findall(r"[a-z0-9]+", (query.get("name") or query.get("run") or "").lower())

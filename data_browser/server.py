@@ -59,7 +59,7 @@ def create_app(store: ConfinedStore, hosts: Sequence[str] = ()) -> Starlette:
 
 
 def _locate(view: str, query: QueryParams) -> str:
-    """Relative, so that the server also works below a proxy's path."""
+    """A page's URL. It is relative, so that the server also works below a proxy's path."""
     page = "./" if view == "index" else view
     return f"{page}?{str(query).replace('%2F', '/')}" if query else page
 

@@ -20,7 +20,7 @@ _SILENT_AFTER_SECONDS = 600
 
 @dataclass(frozen=True)
 class StepState:
-    """`seconds` and the costs are those of all the attempts of the run that is shown."""
+    """One step as one launch saw it. `seconds` and the hours add up all the attempts of its `run`."""
 
     name: str
     stored_as: str
@@ -41,6 +41,8 @@ class StepState:
 
 @dataclass(frozen=True)
 class LaunchState:
+    """A launch with the state of each of its steps."""
+
     launch: Launch
     steps: dict[str, StepState]
 
@@ -58,7 +60,7 @@ class LaunchState:
 
     @property
     def state(self) -> str:
-        """A killed driver leaves its record at "running"."""
+        """The launch's status, unless that says "running" although its driver has died or fallen silent."""
         if self.launch.status != "running" or any(self.counts[state] for state in ACTIVE):
             return self.launch.status
         if has_died(self.launch.driver):
@@ -86,7 +88,7 @@ def result_of(store: ConfinedStore, step: StepState) -> Input:
 
 
 def entry_of(store: ConfinedStore, step: StepState) -> Entry:
-    """With only the attempts of the run that the launch saw."""
+    """The step's entry, with only the attempts of the run that the launch saw."""
     assert step.key and step.run
     entry = store.entry(step.stored_as, step.key)
     entry.attempts = entry.run_attempts(step.run)
@@ -132,7 +134,7 @@ def _recorded(store: ConfinedStore, launch: Launch, name: str) -> StepState:
 
 
 def _unrecorded(store: ConfinedStore, launch: Launch, step: StepState) -> StepState:
-    """A driver records a key a little after it has started the step, and never if it is killed in between."""
+    """Find a step that has started although its key is not on record: a driver writes keys only every few seconds."""
     for entry in store.entries(step.name):
         if any(attempt.start.launch == launch.id for attempt in entry.attempts):
             return _read(replace(step, key=entry.key), entry, launch)
@@ -144,7 +146,7 @@ _MOST_SETTLED = 50_000
 
 
 def _read(step: StepState, entry: Entry, launch: Launch) -> StepState:
-    """Records are written once, so an entry with nothing running is read again only when its listing changes."""
+    """A step's state, cached while nothing runs and the entry's listing is the same, since records never change."""
     if not entry.attempts:
         return step
     subject = (launch.id, step.name, entry.url, launch.ended)
@@ -185,13 +187,13 @@ def _describe(step: StepState, entry: Entry, launch: Launch) -> StepState:
 
 
 def _found_by(launch: Launch, entry: Entry) -> Attempt | None:
-    """Another launch's result, or its attempt under way. What began after this launch's end is not its outcome."""
+    """The result or running attempt that a launch found in place. Attempts that began after its end do not count."""
     known = [attempt for attempt in entry.attempts if not launch.ended or attempt.start.time <= launch.ended]
     done = [attempt for attempt in known if attempt.status == "done"]
     return next(reversed(done or [attempt for attempt in known[-1:] if attempt.status == "running"]), None)
 
 
 def cpu_hours(attempt: Attempt) -> float:
-    """Of the cores that it reserved."""
+    """The hours of the cores that an attempt reserved, whether or not it used them."""
     resources = attempt.start.resources
     return (resources.get("cpu") or 0) * resources.get("nodes", 1) * attempt.seconds / 3600

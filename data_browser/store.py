@@ -31,6 +31,8 @@ def why_unreadable(error: Exception) -> str:
 
 
 class ConfinedStore(Store):
+    """A store that checks every path before it is read."""
+
     def url_of(self, path: str) -> str:
         """Where a path below the prefix is."""
         if not path:
@@ -49,7 +51,7 @@ class ConfinedStore(Store):
         return not is_local(url) or (os.path.realpath(url) + "/").startswith(self.prefix.rstrip("/") + "/")
 
     def check_folder(self, url: str, *, deep: bool = False) -> None:
-        """Call it before a stage's reader opens files in a folder, since readers follow links."""
+        """Refuse a folder with a link that leaves the store. Call it before a stage's reader, which follows links."""
         if not is_local(self.url_of(self.path_of(url))) or not os.path.isdir(url):
             return
         with os.scandir(url) as children:

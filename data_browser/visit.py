@@ -15,7 +15,7 @@ type Shown = dict[str, Any]
 
 @dataclass(frozen=True)
 class Audience:
-    """`logs` covers all that a step said about itself: errors and hosts too."""
+    """Who a page is for, and what they may see. `logs` also covers error messages and host names."""
 
     published: bool = False
     samples: bool = True
@@ -24,7 +24,7 @@ class Audience:
 
 @dataclass(frozen=True)
 class Visit:
-    """`locate(view, query)` is a page's URL, or None if this site does not have that page."""
+    """One request for a page. `locate(view, query)` is another page's URL, or None if the site leaves that out."""
 
     store: ConfinedStore
     query: QueryParams
@@ -38,7 +38,7 @@ class Visit:
         return self.states[launch.id]
 
     def launch(self, suits: Callable[[Launch], object]) -> Launch | None:
-        """The one in the address, or else the latest that suits the view."""
+        """The launch that the address names, or else the latest that suits the view."""
         if self.text("launch"):
             return self.store.launch(self.text("launch"))
         return self.store.latest_launch(suits)
@@ -74,7 +74,7 @@ class Visit:
         return int(text)
 
     def link(self, view: str, /, **parameters: Any) -> str | None:
-        """Empty parameters are left out, and a list repeats its name."""
+        """The URL of a view. Empty parameters are left out, and a list gives its parameter several times."""
         lists = {name: value if isinstance(value, list) else [value] for name, value in parameters.items()}
         pairs = [(name, str(value)) for name, values in lists.items() for value in values if value]
         return self.locate(view, QueryParams(pairs))

@@ -71,7 +71,7 @@ def _mixes(launch: Launch) -> list[str]:
 
 
 def _shares_chart(mixtures: Mapping[str, Any], by: str, labels: Mapping[Any, str]) -> dict[str, Any]:
-    """Those with the largest share in some phase, in their own order."""
+    """Bars for the sources, topics or quality levels that have the largest share in any phase, sorted by name."""
     rows = sorted((row for account in mixtures.values() for row in account[by]), key=lambda row: -row["share"])
     names = sorted(list(dict.fromkeys(row["name"] for row in rows))[:_MOST_BARS])
     shares = {}

@@ -35,7 +35,7 @@ def suffix_of(path: str) -> str:
 
 
 def stored_file(store: ConfinedStore, path: str) -> tuple[str, FileInfo] | None:
-    """Only steps' files are served, so a prefix that is somebody's home folder gives nothing else away."""
+    """A file's URL and size, if it is a step's. So a prefix that is somebody's home folder gives nothing else away."""
     url = store.url_of(path)
     info = store.storage.info(url) if _IN_ENTRY.fullmatch(path) else None
     return (url, info) if info else None
@@ -47,7 +47,7 @@ def files(visit: Visit) -> Shown:
 
 
 def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
-    """Each side has its own `path`, `start`, `whole` and `plain` in the address. The filter is shared."""
+    """One side of the page. Each has its own `path`, `start`, `whole` and `plain` in the address, and both use `q`."""
     path = visit.text(f"{side}path")
     window = Window(visit.number(f"{side}start"), visit.text("q"), bool(visit.text(f"{side}whole")))
 

@@ -31,7 +31,7 @@ def step(visit: Visit) -> Shown:
 
 
 def _in_launch(visit: Visit, launch: Launch, name: str) -> Shown:
-    """The address of a step that had no key or no attempt yet. It shows the step once it has started."""
+    """A step by its launch, which is how it is linked before it has a key. Once it starts, this is its usual page."""
     if name not in launch.steps:
         raise NotFound(f"This launch has no step named {name!r}.")
     state = visit.state(launch)
@@ -89,7 +89,7 @@ def _started(visit: Visit, entry: Entry) -> Shown:
 
 
 def _identity(visit: Visit, attempt: Attempt) -> Shown:
-    """A hashed field is recorded as it is, so a credential that was put in one is hidden before it is published."""
+    """An attempt's config and code. Hashed fields are recorded as they are, so publishing hides any credentials."""
     identity = attempt.start.identity
     return identity | {"config": without_secrets(identity["config"], "")} if visit.audience.published else identity
 
@@ -151,7 +151,7 @@ def _comparisons(store: ConfinedStore, attempt: Attempt, earlier: list[Entry]) -
 
 
 def _showpiece(content: Content) -> str | None:
-    """The first shard of documents or of tokens."""
+    """What to show of a result beside another: its first shard of documents or of tokens."""
     for folder in (content, *content.parts.values()):
         if "shard_ledger.json" in folder.manifest:
             return folder.url

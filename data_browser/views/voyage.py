@@ -125,13 +125,13 @@ def _judged(subject: LaunchedRun, run: Run | None, forecast: Forecast | None) ->
 
 
 def _progress_at(run: Run, step: int) -> float:
-    """A fork may be declared for a step that the run has not reached."""
+    """The share of the run after `step` updates. A fork may start at a step that the run has not reached yet."""
     reached = 0 < step <= len(run.metrics)
     return run.metrics[step - 1].tokens / run.total_tokens if reached else step / run.total_steps
 
 
 def overlay(visit: Visit) -> Shown:
-    """A published page holds every run, and its script hides those that were not chosen."""
+    """Runs on one chart. A published page holds every run, and its script hides those that were not chosen."""
     axis = visit.text("x") or "tokens"
     if axis not in AXES:
         raise NotFound(f"There is no axis {axis!r}. Choose from {', '.join(AXES)}.")

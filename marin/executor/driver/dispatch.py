@@ -33,6 +33,8 @@ class _Wiring(NamedTuple):
 
 
 class Dispatcher:
+    """Resolves a ready step's inputs, and gathers all that its attempt will record."""
+
     def __init__(self, plan: Plan, launch: Launch) -> None:
         self._plan = plan
         self._launch = launch
@@ -43,7 +45,7 @@ class Dispatcher:
         assert entry is not None
         recorded = entry.attempts[-1].start if node.lookup.kept else None
         wiring = self._as_recorded(node, recorded) if recorded else self._as_declared(node)
-        # Resuming or rebuilding a result does not change what it started after.
+        # A resumed or rebuilt run keeps the `after` results that its first attempt recorded.
         earlier = resumed or node.result
         watched = code_of_attempt(node, wiring.identity)
         indexed = node.step.resources.gpu and not node.lookup.kept  # so that a renamed copy can find this run
@@ -127,14 +129,14 @@ class Dispatcher:
 
 
 def _other_code(node: Node) -> list[str]:
-    """A kept run goes on with today's code under its old key. That stays on record, whatever becomes of the script."""
+    """The code changes under which a `--keep` run goes on. They are recorded, since its old key does not show them."""
     earlier = node.resumes.start.identity.get("other_code", []) if node.resumes else []
     drift = differences(node, node.entry) if node.lookup.kept and node.entry else []
     return list(dict.fromkeys([*earlier, *(cause for cause in drift if cause.startswith(("code:", "version")))]))
 
 
 def _require_as_published(declared: Input, content: Content, producer: Node) -> None:
-    """A step that lists a folder must find what the key was made from: no other file, and the folder even if empty."""
+    """Make sure that a step which lists its input finds the recorded files and no others, and a folder if none."""
     folder = f"{declared.subpath}/" if declared.subpath else ""
     if declared.part is None and (strays := [name for name in producer.lookup.strays if name.startswith(folder)]):
         raise MarinError(f"{strays[0]} was added to its input {content.url} after it was published. Move it out.")

@@ -50,12 +50,12 @@ def plan_text(nodes: list[Node], *, in_full: bool) -> str:
 
 
 def _folded_rows(nodes: list[Node], in_full: bool) -> dict[Node, tuple[str, str, str]]:
-    """One row for the many steps of a folder that hold no surprise, so that those that do are seen."""
+    """Fold a folder's many cached or new steps into one row, so that the steps with a reason to run stand out."""
     alike: dict[tuple[str, str], list[Node]] = {}
     for node in nodes:
         folder, slash, _ = node.name.partition("/")
         cached = node.state == "cached" and (not node.reason or (not in_full and node.reason.startswith("version ")))
-        new = not in_full and re.fullmatch(r"new(; waits for [^;]*)?", node.reason)  # which leaves out any price
+        new = not in_full and re.fullmatch(r"new(; waits for [^;]*)?", node.reason)  # a step with a price keeps its row
         if slash and (cached or new):
             alike.setdefault((folder, "cached" if cached else "run"), []).append(node)
     rows: dict[Node, tuple[str, str, str]] = {}
@@ -116,7 +116,7 @@ class _Row:
 
 
 class Display:
-    """Progress comes from the heartbeats in the store, so another driver's steps look like our own."""
+    """Prints events and progress. Progress is read from the store's heartbeats, so other drivers' steps show too."""
 
     def __init__(self, stream: TextIO) -> None:
         self._closing = contextlib.ExitStack()
@@ -240,13 +240,13 @@ class Display:
 
 
 def _log_of(attempt: Attempt) -> str:
-    """The last segment of the rank that is to blame, or of the step."""
+    """The log to look at: the last file of the rank that failed, or else of the step."""
     blamed = re.match(r"rank ([1-9]\d*):", (attempt.end and attempt.end.error) or "")
     return attempt.log_streams().get(f"rank-{blamed[1]}" if blamed else "step", [attempt.logs_url])[-1]
 
 
 def _last_frames(attempt: Attempt) -> list[str]:
-    """Where a bug was raised. An error that was written for users needs no frames."""
+    """The last frames of a failure's traceback. A `MarinError` explains itself, so it gets none."""
     end = attempt.end
     if not (end and end.traceback and end.error) or f"Error: {end.error}" in end.traceback:
         return []

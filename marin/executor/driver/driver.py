@@ -47,7 +47,7 @@ class Settings:
 
 
 def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) -> Outcome:
-    """Raises `MarinError` if it refuses before anything runs. Failed steps are in the outcome."""
+    """Run the steps whose results are missing. A refusal raises `MarinError`; a failed step is in the outcome."""
     if settings.backend not in BACKENDS:
         raise MarinError(f"There is no back end {settings.backend!r}. Choose one of: {', '.join(BACKENDS)}.")
     store = Store(settings.prefix)
@@ -92,7 +92,7 @@ def _agreed_plan(steps: list[ExecutorStep], settings: Settings, store: Store, or
             return plan
         if not consent.can_ask():
             raise MarinError(refusal)
-        # One at a time, because keeping a run may leave those after it cached.
+        # Ask one question and plan again, because keeping a run may leave the steps after it cached.
         if not consent.ask(plan, *next(iter(questions.items()))):
             raise MarinError("Nothing was run.")
 
@@ -107,7 +107,7 @@ def _choices(nodes: list[Node], settings: Settings) -> Choices:
 def _lazy_backend(
     plan: Plan, settings: Settings, display: Display, closing: contextlib.ExitStack
 ) -> Callable[[], Backend]:
-    """The user's code is copied now, while it is the plan's. Ray starts only when a step has to run."""
+    """A function that starts the back end when a step first needs it. The user's code is copied now, before edits."""
 
     @functools.cache
     def snapshot() -> Snapshot:
@@ -135,14 +135,14 @@ def _lazy_backend(
 
 
 def _require_room(plan: Plan, backend: Callable[[], Backend]) -> None:
-    """Say now what the cluster lacks, for every step that is certain to run, and not when its turn comes."""
+    """Refuse now, and not days later, if the cluster is too small for a step that is certain to run."""
     if not any(node.state == "run" for node in plan.nodes):
         return
     lacking: dict[str, list[str]] = {}
     for node in plan.nodes:
         if node.state not in ("run", "waits") or not (shortfall := backend().shortfall(node.step.resources)):
             continue
-        if node.undecided:  # whatever is chosen
+        if node.undecided:  # refuse only if none of its options fits
             too_large = all(backend().shortfall(option.identity.step.resources) for option in node.options)
             certain = too_large and not plan.store.entries(node.name)
         else:

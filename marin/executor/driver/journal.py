@@ -28,7 +28,7 @@ class Origin:
 
     @staticmethod
     def of_this_process(scale: str | None, targets: list[ExecutorStep], run_only: str | None) -> Origin:
-        """Without a `scale` option, it is the folder that the targets' names share, if any."""
+        """Without a `scale` option, the scale is the first folder of the targets' names, if they all share it."""
         folders = {step.name.partition("/")[0] if "/" in step.name else None for step in targets}
         scale = scale or (folders.pop() if len(folders) == 1 else None)
         script = getattr(sys.modules.get("__main__"), "__file__", None)

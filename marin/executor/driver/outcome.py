@@ -36,7 +36,7 @@ class Outcome:
 
     @property
     def steps(self) -> list[ExecutorStep]:
-        """Those that were asked for, in dependency order."""
+        """The steps that were asked for, in dependency order."""
         return [node.step for node in self._nodes.values() if node.target]
 
     @property
@@ -63,7 +63,7 @@ class Outcome:
         return 1 if "failed" in states else 2 if "refused" in states else 0
 
     def as_json(self) -> dict[str, Any]:
-        """Facts may hold anything. JSON has no NaN or infinity, so those become null."""
+        """What `--json` prints. A fact that JSON cannot hold becomes a string, and NaN or infinity becomes null."""
         text = json.dumps({"steps": [self._describe(node) for node in self._nodes.values()]}, default=plain)
         return json.loads(text, parse_constant=lambda _: None)
 

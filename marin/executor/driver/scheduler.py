@@ -1,4 +1,4 @@
-"""Carrying out a plan. The store is the only truth: after any event, a node's entry is read again and acted on."""
+"""Carrying out a plan. After any event a node's entry is read again, since other drivers may share the store."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class Scheduler:
             self._fail(node, str(error))
 
     def _review(self, node: Node) -> None:
-        """Move a node on as far as what it depends on allows."""
+        """Find the node's key, and queue it to run, as far as the steps that it depends on allow."""
         if node in self._jobs or node in self._watched or node in self._queued:
             return
         if node.state == "waits":

@@ -1,7 +1,8 @@
 """Steps whose settings another step chooses.
 
-Every option is declared before anything runs, so all are validated, and the chosen one has the key that it would have
-had if its settings were typed in.
+A sweep is the usual case: its last step, the chooser, names the best value, and later steps use that value. Every
+option is declared before anything runs, so all are validated, and the chosen one has the key that it would have had if
+its settings were typed in.
 """
 
 from __future__ import annotations
@@ -18,14 +19,14 @@ CHOICE_FILE = "choice.txt"  # in the chooser's output: an option's label, in UTF
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ChosenStep(ExecutorStep):
-    """Stands for one of `options`, which share its name. It has no config, so that no builder copies a wrong one."""
+    """Stands for whichever of `options` is chosen. It has no config, so no builder can copy the wrong option's."""
 
     chooser: ExecutorStep
     options: Mapping[str, ExecutorStep] = field(default_factory=dict)
 
 
 def choose(chooser: ExecutorStep, options: Mapping[str, Iterable[ExecutorStep]]) -> list[ExecutorStep]:
-    """The steps of the option that `chooser` will name. What they need may differ between options too."""
+    """Stand-ins for the steps of the option that `chooser` will name. Every option must use the same step names."""
     named = {label: {step.name: step for step in steps} for label, steps in options.items()}
     first, names = next(iter(named.items()))
     for label, steps in named.items():
@@ -45,7 +46,7 @@ def not_alike(chooser: str, difference: str) -> MarinError:
 
 
 def chosen_label(chooser: str, manifest: Manifest, labels: Iterable[str]) -> str:
-    """Told by the file's recorded checksum, so that a choice, like a digest, outlives its data and costs no read."""
+    """The label that a chooser wrote, told from its file's recorded checksum: the file itself may have been deleted."""
     import google_crc32c
 
     labels = list(dict.fromkeys(labels))

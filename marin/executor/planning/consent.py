@@ -14,7 +14,7 @@ from marin.executor.store.entry import Entry
 
 
 def question_for(plan: Plan, node: Node) -> str | None:
-    """What to put to the user before this node may run, if anything."""
+    """The question that the user must answer before this node may run, or None if it needs no consent."""
     if node.state not in ("run", "waits") or node.name in plan.choices.restart:
         return None
     run = plan.replaced_run(node)

@@ -17,7 +17,7 @@ type _Visit = tuple[ExecutorStep, Conditions]
 
 
 class Declaration(NamedTuple):
-    """What a name stands for if choosers choose as `conditions` say."""
+    """The step that a name stands for, provided that each chooser in `conditions` picks the label given there."""
 
     identity: Identity
     conditions: Conditions
@@ -32,7 +32,7 @@ class Declaration(NamedTuple):
 
 
 def declarations_of(steps: list[ExecutorStep]) -> dict[str, list[Declaration]]:
-    """By name, in dependency order. A name has several only if a choice decides between them."""
+    """Every step that `steps` need, by name and in dependency order. A name has several if a sweep will pick one."""
     found: dict[str, list[Declaration]] = {}
     for declaration in _walk(steps):
         others = found.setdefault(declaration.step.name, [])
@@ -50,7 +50,7 @@ def declarations_of(steps: list[ExecutorStep]) -> dict[str, list[Declaration]]:
 
 
 def _walk(steps: list[ExecutorStep]) -> Iterator[Declaration]:
-    """Each step after those that it needs. Without recursion, since a chain may be many thousands of steps long."""
+    """Yield each step after those that it needs. It does not recurse, since a chain may be thousands of steps long."""
     identify = functools.cache(Identifier().identify)
     begun: set[_Visit] = set()
     finished: set[_Visit] = set()
@@ -93,7 +93,7 @@ def _can_both_hold(first: Conditions, second: Conditions) -> bool:
 
 
 def _same(first: Declaration, second: Declaration) -> bool:
-    """A builder that is called twice with the same arguments declares one step."""
+    """Whether two declarations are one step, as when a builder is called twice with the same arguments."""
 
     def wiring(declaration: Declaration) -> tuple:
         places = {path: _place(found) for path, found in declaration.identity.inputs.items()}
@@ -107,7 +107,7 @@ def _place(found: Input) -> tuple:
 
 
 def _require_alike(first: Declaration, others: list[Declaration]) -> None:
-    """The graph has one shape whatever is chosen, so that the plan can show it."""
+    """Refuse options that need different steps: the plan must be able to show the graph before the choice is made."""
 
     def shape(declaration: Declaration) -> tuple[set[str], ...]:
         needs, after = ({step.name for step in steps} for steps in (declaration.needs, declaration.step.after))

@@ -19,7 +19,7 @@ def build_graph(steps: list[ExecutorStep]) -> list[Node]:
         return {path: nodes[found.step.name] for path, found in identity.inputs.items() if found.step}
 
     for name, declarations in declarations_of(steps).items():
-        # Until the choice is made, the plan shows the dearest option.
+        # Until the choice is made, the plan shows the most expensive option.
         shown = max(declarations, key=_price).identity
         node = nodes[name] = Node(shown, producers(shown), [nodes[step.name] for step in shown.step.after])
         if len(declarations) > 1:
@@ -61,7 +61,7 @@ def matching(nodes: list[Node], flag: str, pattern: str | None) -> set[str]:
 
 
 def select(nodes: list[Node], only: set[str]) -> list[Node]:
-    """The targets with what they need, linked to their dependents. `only`, unless empty, names the targets."""
+    """Keep the targets and all that they need, and link each node to its dependents. `only` replaces the targets."""
     for node in nodes:
         node.target = node.needed_whole = node.name in only if only else node.target
     chosen = {node for node in nodes if node.target}

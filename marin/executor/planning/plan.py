@@ -29,7 +29,7 @@ class Choices:
 
 
 class Plan:
-    """Decides what it can at once. The scheduler asks again about the rest, as their inputs are built."""
+    """Finds the key and the state of every step whose inputs exist. The scheduler asks again as others are built."""
 
     def __init__(self, store: Store, nodes: list[Node], choices: Choices, series: str) -> None:
         self.store = store
@@ -112,7 +112,7 @@ class Plan:
         return content.digest if content else None
 
     def content(self, node: Node, path: str) -> Content | None:
-        """What stands behind one of a node's inputs, or None until its producer has got that far."""
+        """The files behind one of a node's inputs, or None until its producer has written them."""
         found = node.identity.inputs[path]
         producer = node.producers.get(path)
         if producer is None:
@@ -172,7 +172,7 @@ class Plan:
         return next(reversed(self.store.entries(node.name)), None)
 
     def _kept_run(self, node: Node) -> Entry | None:
-        """The run that the node is bound to, or that `--keep` binds it to now."""
+        """The run that `--keep` binds the node to, in this launch or an earlier one. None if it uses its own key."""
         if node.name in self.choices.rerun or node.name in self.choices.restart:
             self.bindings.pop(node.name, None)
             return None

@@ -8,7 +8,7 @@ from marin.executor.planning.notices import changes_since_last_attempt
 from marin.executor.planning.plan import Plan
 from marin.executor.store.entry import Attempt, Entry
 
-_LAST_TIME = {"running": "lost"}  # without an end and planned to run, so it is known to be dead
+_LAST_TIME = {"running": "lost"}  # an attempt without an end is only run again once it is known to be dead
 _MOST_CAUSES = 8
 
 
@@ -37,7 +37,7 @@ def _previous(plan: Plan, node: Node) -> Entry | None:
 
 
 def price(node: Node, previous: Entry | None) -> float | None:
-    """In GPU-hours: the step's own estimate, or else what it took the last time that it finished."""
+    """The GPU-hours that a step will take: its own estimate, or else what it took the last time that it finished."""
     if isinstance(stated := node.step.facts.get("gpu_hours"), int | float):
         return stated
     if previous and previous.result and node.step.resources.gpu:
@@ -46,7 +46,7 @@ def price(node: Node, previous: Entry | None) -> float | None:
 
 
 def differences(node: Node, entry: Entry) -> list[str]:
-    """From a stored run to the step as it is declared now."""
+    """What has changed between a stored run and the step as the script declares it."""
     return node.identity.explain(entry.attempts[-1].start.identity, node.digests, node.labels)
 
 

@@ -30,7 +30,7 @@ _SEGMENT = re.compile(r"(.+)\.(\d+)\.log")
 
 
 class Entry:
-    """`<prefix>/<name>/<key>/`. It is listed once and each record is read at most once: `reread` for a later view."""
+    """The folder `<prefix>/<name>/<key>/`. It is listed once and its records are cached: `reread` gives a new view."""
 
     def __init__(self, prefix: str, name: str, key: str, *, with_files: bool = False) -> None:
         self.prefix = prefix
@@ -77,7 +77,7 @@ class Entry:
 
     @property
     def gpu_hours(self) -> float:
-        """Of the run that used the most, finished or not."""
+        """The GPU-hours of the run that used the most, finished or not."""
         return max(map(self.gpu_hours_of, {attempt.run for attempt in self.attempts}), default=0.0)
 
     def gpu_hours_of(self, run: int) -> float:
@@ -123,7 +123,7 @@ class Entry:
 
     @property
     def held_parts(self) -> set[str]:
-        """Parts that some launch has consumed, or waits for. They are never pruned."""
+        """The parts that some launch has consumed or waits for. They are never pruned."""
         return {name.removesuffix(".hold") for name in self.names if name.endswith(".hold")}
 
     def hold(self, part: str) -> None:
@@ -157,6 +157,8 @@ class Entry:
 
 
 class Attempt:
+    """One try at building a key's result. A *run* is a series of attempts that resume from each other's parts."""
+
     def __init__(self, entry: Entry, number: int) -> None:
         self.entry = entry
         self.number = number
@@ -215,7 +217,7 @@ class Attempt:
 
     @property
     def seconds_silent(self) -> float:
-        """By this host's clock, so only for display: leases are judged by watching the beat."""
+        """The time since its last heartbeat. It compares two hosts' clocks, so it is only shown: see `LeaseWatch`."""
         return time.time() - (self.beat.time if self.beat else self.start.time)
 
     def part_records(self) -> dict[str, str]:
@@ -243,7 +245,7 @@ class Attempt:
                 storage.delete(f"{self.entry.url}/{top}/{name}")
 
     def load_parts(self, locations: Iterable[str]) -> dict[str, PartRecord]:
-        """Oldest first."""
+        """The parts whose records are at these places in the entry, by name and oldest first."""
         loaded = storage_for(self.url).map(
             lambda record: records.load(PartRecord, f"{self.entry.url}/{record}"), locations
         )
@@ -251,13 +253,13 @@ class Attempt:
 
     @property
     def parts(self) -> dict[str, PartRecord]:
-        """Those of the result if it is done, else those committed so far."""
+        """The parts of the result if the attempt is done, or else those committed so far."""
         if self.end and self.end.status == "done":
             return {name: PartRecord(**fields) for name, fields in self.end.parts.items()}
         return self.load_parts(self.part_records().values())
 
     def part(self, name: str) -> PartRecord | None:
-        """Also finds a part that is no longer in the result, but was held."""
+        """One part, also if it has left the result and only survives because a launch holds it."""
         if self.end and name in self.end.parts:
             return PartRecord(**self.end.parts[name])
         record = None if self.gone else self.part_records().get(name)

@@ -35,7 +35,7 @@ class Launch:
 
     @property
     def series(self) -> str:
-        """Equal for launches of one experiment and scale. One with `--run_only` does not replace a whole one."""
+        """The same for all launches of one script at one scale and with one `--run_only`."""
         return series_in(self.id)
 
 

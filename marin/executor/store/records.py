@@ -30,7 +30,7 @@ class Start:
     """`N.start.json`: created by whoever wins attempt N. Paths are relative to the key's folder."""
 
     run: int  # the first attempt of the run that this one continues
-    token: str  # tells the winner that the record is its own
+    token: str  # random, so that a worker whose request was repeated can tell its own record from a rival's
     launch: str
     time: float
     identity: dict  # name, config, code: see `Identity.record`
@@ -130,7 +130,7 @@ class Binding:
 
 @dataclass
 class Note:
-    """A mark whose presence is the message: a pin, a hold, a request to cancel, a deletion."""
+    """The content of a marker file: a pin, a hold on a part, a request to cancel, or a deletion."""
 
     time: float
     text: str = ""
@@ -141,7 +141,7 @@ def encode(record: Any) -> bytes:
 
 
 def plain(value: Any) -> Any:
-    """Facts and progress figures may be NumPy numbers, or anything else."""
+    """A JSON value for a fact or a progress figure, which may be a NumPy number or any other object."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -16,7 +16,7 @@ from marin.executor.store.storage import absolute, is_local, storage_for
 
 
 class Store:
-    """Opening and reading a store writes nothing and takes no lock."""
+    """A folder or a bucket of results. Opening and reading it writes nothing and takes no lock."""
 
     def __init__(self, prefix: str | os.PathLike[str] | None = None) -> None:
         location = absolute(prefix or os.environ.get("MARIN_PREFIX") or "store")
@@ -49,7 +49,7 @@ class Store:
         return sorted(found)
 
     def current(self, name: str) -> Entry | None:
-        """The key that the latest launch with this step gave it, or else the most recently started."""
+        """The step's entry under the key that its latest launch gave it, or else its most recently started one."""
         keys = self.keys(name)
         key = self.launched_keys([name]).get(name) if len(keys) > 1 else None
         if key and (entry := self.entry(name, key)).attempts:
@@ -62,7 +62,7 @@ class Store:
         return [launch for launch in self.storage.map(lambda item: read_launch(self.prefix, *item), listed) if launch]
 
     def last_launch(self, series: str | None = None) -> Launch | None:
-        """The latest of that series if it has one, else the latest of all."""
+        """The latest launch of that series if there is one, or else the latest of all."""
         listed = list_launches(self.prefix)
         candidates = [launch_id for launch_id in listed if f"-{series}-" in launch_id] or list(listed)
         return read_launch(self.prefix, candidates[-1], listed[candidates[-1]]) if candidates else None
@@ -85,7 +85,7 @@ class Store:
         self.storage.delete(f"{self.prefix}/_kept/{_flat(step)}.json")
 
     def index_gpu_run(self, name: str, key: str, nameless_key: str) -> None:
-        """Lets a plan find costly runs, also under another name, with one listing."""
+        """Note a run that uses GPUs in `_gpu/`, where a plan finds it with one listing, even if its step is renamed."""
         records.create(f"{self.prefix}/_gpu/{_flat(name)}.{nameless_key}.{key}.json", Pointer(name, key))
 
     def gpu_index(self) -> GpuIndex:
@@ -93,6 +93,8 @@ class Store:
 
 
 class GpuIndex:
+    """One listing of `_gpu/`. Its files are named `<hash of the name>.<key without the name>.<key>.json`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._files: dict[str, list[str]] = {}
@@ -101,7 +103,7 @@ class GpuIndex:
                 self._files.setdefault(term, []).append(file)
 
     def entries(self, name: str, nameless_key: str | None) -> list[Entry]:
-        """What has used GPUs under this name, or with this key but for the name."""
+        """The entries that have used GPUs under this name, and those of the same step under other names."""
         files = {*self._files.get(_flat(name), ()), *self._files.get(nameless_key or "", ())}
         pointers = [records.load(Pointer, f"{self._store.prefix}/_gpu/{file}") for file in sorted(files)]
         entries = [self._store.entry(pointer.name, pointer.key) for pointer in pointers if pointer]

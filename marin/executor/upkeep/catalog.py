@@ -31,7 +31,7 @@ def label_of(name: str, key: str) -> str:
 def split_target(store: Store, target: str) -> tuple[str, str]:
     """The name and the start of the key (or "") in `NAME`, `NAME:KEY`, or a path inside a result."""
     location = absolute(target)
-    if is_local(location):  # through links, as the prefix is, but not through one that a step made inside its result
+    if is_local(location):  # resolve links as the prefix's were, but none inside the result itself
         location = re.sub(r".+?/[0-9a-f]{32}", lambda match: os.path.realpath(match[0]), location, count=1)
     if location.startswith(store.prefix + "/") and (match := _BELOW_PREFIX.fullmatch(location, len(store.prefix) + 1)):
         return match[1], match[2]
@@ -41,7 +41,7 @@ def split_target(store: Store, target: str) -> tuple[str, str]:
 
 
 def find_all(store: Store, target: str) -> list[Entry]:
-    """Every key that the target could mean, oldest first. At least one."""
+    """Every entry that the target could mean, oldest first. If there is none, the error suggests a name."""
     name, key = split_target(store, target)
     entries = store.entries(name)
     if not entries:
@@ -56,7 +56,7 @@ def find_all(store: Store, target: str) -> list[Entry]:
 
 
 def find(store: Store, target: str) -> Entry:
-    """A bare name means the key that the latest launch gave that step."""
+    """The one entry that the target means. A bare name means the key that the latest launch gave that step."""
     name, key = split_target(store, target)
     if not key and (binding := store.bindings().get(name)):
         return store.entry(binding.name, binding.key)
@@ -231,7 +231,7 @@ def _damage_in(content: Content) -> list[str]:
 
 
 def pin(entry: Entry, note: str = "") -> None:
-    """Pin first and look second, the reverse of gc's order, so that one of the two sees the other."""
+    """Protect an entry from `gc`, which marks and then looks for pins. We do the reverse, so one sees the other."""
     entry.pin(note)
     if entry.reread().attempts[-1].gone:
         entry.unpin()
@@ -239,7 +239,7 @@ def pin(entry: Entry, note: str = "") -> None:
 
 
 def cancel(entry: Entry, *, wait: bool, poll_seconds: float = 0.5) -> str:
-    """Ask the running attempt to stop, and return its state. One that nobody answers for is closed."""
+    """Ask the running attempt to stop, and return its state. If its owner is dead or silent, end it from here."""
     attempt = entry.attempts[-1]
     if attempt.end:
         raise MarinError(f"{label_of(entry.name, entry.key)} is not running: it is {attempt_state(attempt)}.")

@@ -8,7 +8,7 @@ from marin.executor.store.storage import storage_for
 
 
 def read_log(attempt: Attempt, stream: str, *, follow: bool, poll_seconds: float = 1.0) -> Iterator[bytes]:
-    """With `follow`, this goes on into later attempts, and ends when the last one has."""
+    """The bytes of one log. With `follow` it waits for more, goes on into retries, and ends with the last attempt."""
     offsets: dict[str, int] = {}
     while True:
         entry = attempt.entry.reread()

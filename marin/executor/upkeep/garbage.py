@@ -23,11 +23,13 @@ DEFAULT_KEEP_DAYS = 7.0
 
 @dataclass
 class Verdict:
+    """What `gc` will do with one key's data, and why."""
+
     entry: Entry
     reason: str
     through: int = 0  # the data of attempts 1 to `through` goes; with 0, nothing does
     awaits_name: bool = False  # it would go if it were not costly
-    named: bool = False
+    named: bool = False  # the user named it with --costly, but it is still needed
     files: dict[str, int] = field(default_factory=dict)  # what goes: URL -> size
 
 
@@ -45,12 +47,15 @@ def _preview(store: Store, keep_days: float, named: Collection[Place]) -> list[V
 
 
 def collect(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence[str] = ()) -> list[Verdict]:
-    """Mark, look again, then delete. A launch records its keys and then looks for marks, so one sees the other."""
+    """Delete what `preview` would: mark it, judge it again, and delete what is still not needed.
+
+    A launch records its keys and then looks for marks, so if one starts meanwhile, either it or we see the other.
+    """
     with _only_collector(store):
         named = _named_runs(store, keep_days, costly)
         verdicts = _preview(store, keep_days, named)
         doomed = [verdict for verdict in verdicts if verdict.through]
-        # What counted as gone before, for the keys that are marked now.
+        # For each key that gets a new mark, how many of its attempts had been deleted before.
         marked = {v.entry.place: v.entry.gone_through for v in doomed if v.through > v.entry.gone_through}
         second_look: dict[Place, Verdict] = {}
         try:
@@ -112,7 +117,7 @@ def _verdict(entry: Entry, need: Need | None, named: bool, keep_days: float) -> 
 
 
 def _replaced_through(entry: Entry, keep_days: float) -> int:
-    """The attempts before the result's run, once that result has stood for a while and is whole."""
+    """The last attempt that a rerun has made obsolete, once the new result is `keep_days` old and undamaged."""
     result = entry.result
     if result and result.end and result.run - 1 > entry.gone_through:
         settled = time.time() - result.end.time >= keep_days * DAY
@@ -122,7 +127,7 @@ def _replaced_through(entry: Entry, keep_days: float) -> int:
 
 
 def _files_to_delete(verdict: Verdict) -> dict[str, int]:
-    """Where a manifest says what Marin wrote, whatever else someone has put in that folder stays."""
+    """URL -> size. In a folder with a manifest only the listed files go, and whatever someone has added stays."""
     files = {}
     for attempt in verdict.entry.attempts:
         if attempt.number > verdict.through:
@@ -148,7 +153,7 @@ def _folders(attempt: Attempt) -> tuple[str, str, str]:
 
 
 def _names_in(manifest: Manifest) -> set[str]:
-    """Its files, and the folders above them, since a step may have made one of those a link."""
+    """A manifest's files and the folders above them, since a step may have made one of those folders a link."""
     names = set()
     for name in manifest:
         while name and name not in names:
@@ -191,7 +196,7 @@ class _Collector:
 
 @contextlib.contextmanager
 def _only_collector(store: Store) -> Iterator[None]:
-    """With two at once, one could withdraw the mark under which the other is deleting."""
+    """Refuse a second `gc` at the same time, which could withdraw the mark under which the first is deleting."""
     url = f"{store.prefix}/_gc.json"
     holder = records.load(_Collector, url)
     if holder and has_died(holder.process):

@@ -76,7 +76,10 @@ def downstream(store: Store, target: str) -> list[Row]:
 
 
 def _same_bytes(entries: Iterable[Entry]) -> Callable[[Entry], list[tuple[str, str]]]:
-    """A new key that gave the old bytes leaves its readers cached, so they are on record as readers of the old key."""
+    """A function from an entry to all the keys of its step that have the same result.
+
+    When a new key gives the old bytes, the steps that read it stay cached, and their records still name the old key.
+    """
 
     def content(entry: Entry) -> tuple[str, str | None]:
         return entry.name, entry.result.end.digest if entry.result and entry.result.end else entry.key

@@ -25,7 +25,7 @@ class Need(NamedTuple):
 def find_needs(
     store: Store, entries: Mapping[Place, Entry], launches: list[Launch], keep_days: float, named: Collection[Place]
 ) -> dict[Place, Need]:
-    """`named` are the costly runs that the user has given up."""
+    """The reason to keep each entry that has one. `named` are the costly runs that the user is willing to lose."""
     needs = _Needs(entries)
     live = [attempt for entry in entries.values() for attempt in entry.attempts[-1:] if _is_live(attempt)]
     for attempt in live:
@@ -49,13 +49,13 @@ def find_needs(
 
 
 def _is_live(attempt: Attempt) -> bool:
-    """Silence is not enough to call it dead: that would trust this host's clock."""
+    """Whether an attempt may still be running. A silent one counts, because this host's clock may be wrong."""
     return attempt.end is None and not attempt.known_dead and not attempt.gone
 
 
 def _launches_that_count(launches: list[Launch], busy: set[str], keep_days: float) -> Iterable[tuple[Launch, Need]]:
     latest = {launch.series: launch for launch in launches}
-    # A launch that stopped early never learned some keys, so it does not speak for the whole experiment.
+    # A launch that stopped early never learned some of its keys, so the last finished launch counts as well.
     latest_done = {launch.series: launch for launch in launches if launch.status == "done"}
     finished_whole: set[tuple[str, str | None]] = set()
     for launch in reversed(launches):
@@ -114,7 +114,7 @@ class _Needs:
             self.add(place, need)
 
     def add_predecessors(self, also: Iterable[Place]) -> None:
-        """What a run started `after` can be read through its result, as a report reads the hero's forecast."""
+        """Keep what a kept run started `after`: later steps read it through the run, as a report reads the forecast."""
         queue = list(dict.fromkeys([*self.found, *also]))
         seen = set(queue)
         for place in queue:
