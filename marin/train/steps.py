@@ -10,6 +10,7 @@ from marin import Context, ExecutorStep, Input
 from marin.basics.number_checks import is_count
 from marin.basics.rounding import six_digits
 from marin.data import Mixture
+from marin.data.mixing.mixture import EPOCHS
 from marin.errors import MarinError
 from marin.model import LevanterModel, Optimizer
 from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, leg_of, tokenizer_of
@@ -21,12 +22,13 @@ def train(config: TrainConfig, ctx: Context) -> None:
     ctx.allow(SLOW_SECONDS)
     from marin.train.epochs import record_epochs, require_within_cap
 
-    if ctx.rank == 0:
+    rebuilt = ctx.must_reproduce  # a finished run stays as it was, also one from before the check and the record
+    if ctx.rank == 0 and rebuilt is None:
         require_within_cap(config)
     from marin.train.loop import train_stretch
 
     train_stretch(config, ctx)
-    if ctx.rank == 0:
+    if ctx.rank == 0 and (rebuilt is None or EPOCHS in rebuilt):
         record_epochs(config, ctx)
 
 

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, Input
 from marin.data.curation.spans import ROW_BITS, TABLE, Span, TableFile
+from marin.data.curation.word_rule import CORRECTION, follows_unicode, splits_words
 from marin.data.spec import require_range
 from marin.data.stored.shards import Json, Shard, list_shards, map_shards, read_json, write_json
 
 MOST_SIGNING_TASKS = 16_384  # beyond that, each signs several shards
 MOST_LOSER_FILES = 16  # that screening opens for one shard
 _INDEX = "duplicates.json"
-_FINISHED = "finished"
+_FINISHED, _FIRST_RULE = "finished", "first-rule"  # parts that only tell a later attempt something
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,10 @@ class Duplicates:
         return TableFile(self._folders[part] / name, rows, part)
 
 
+@splits_words()
 def match_documents(config: DuplicatesConfig, ctx: Context) -> None:
-    index = read_json(ctx.parts[_FINISHED] / _INDEX) if _FINISHED in ctx.parts else _search(config, ctx)
+    unicode = _signs_by_unicode(config, ctx)
+    index = read_json(ctx.parts[_FINISHED] / _INDEX) if _FINISHED in ctx.parts else _search(config, ctx, unicode)
     write_json(ctx.output / _INDEX, index)
 
     needed = {file[0] for _, _, files in index["losers"] for file in files} | {file[0] for file in index["keys"]}
@@ -80,7 +83,17 @@ def match_documents(config: DuplicatesConfig, ctx: Context) -> None:
             ctx.prune(part)
 
 
-def _search(config: DuplicatesConfig, ctx: Context) -> Json:
+def _signs_by_unicode(config: DuplicatesConfig, ctx: Context) -> bool:
+    """All signatures must follow one rule, even if `earlier` is made again, with the same bytes, between attempts."""
+    if _FIRST_RULE in ctx.parts:
+        ctx.forgo(CORRECTION)
+    elif follows_unicode(ctx) and not follows_unicode(ctx, config.earlier):
+        with ctx.part(_FIRST_RULE) as folder:
+            write_json(folder / "rule.json", {"unicode": False})
+    return follows_unicode(ctx)
+
+
+def _search(config: DuplicatesConfig, ctx: Context, unicode: bool) -> Json:
     from marin.data.curation.minhash import LOSER_COLUMNS
     from marin.data.curation.shuffle import regroup
 
@@ -91,7 +104,7 @@ def _search(config: DuplicatesConfig, ctx: Context) -> Json:
         shards += list_shards(config.sources[name])
         first_shards.append(numbering.first_shards[-1] + len(shards))
 
-    signatures = _sign(ctx, list(enumerate(shards, numbering.first_shards[-1])))
+    signatures = _sign(ctx, list(enumerate(shards, numbering.first_shards[-1])), unicode)
     found = _match(ctx, [*(earlier.signatures() if earlier else ()), *signatures], config.threshold)
     losers = regroup(ctx, Span(0, (first_shards[-1] << ROW_BITS) - 1, found), LOSER_COLUMNS, "losers", MOST_LOSER_FILES)
 
@@ -106,12 +119,12 @@ def _search(config: DuplicatesConfig, ctx: Context) -> Json:
     }
 
 
-def _sign(ctx: Context, shards: list[tuple[int, Shard]]) -> list[TableFile]:
+def _sign(ctx: Context, shards: list[tuple[int, Shard]], unicode: bool) -> list[TableFile]:
     from marin.data.curation.minhash import sign_shards
 
     # The first release had a part for each shard however many there were, and a run that it began keeps those.
     each = 1 if any(part.startswith("sign-") for part in ctx.parts) else math.ceil(len(shards) / MOST_SIGNING_TASKS)
-    tasks = list(itertools.batched(shards, max(each, 1)))
+    tasks = [(some, unicode) for some in itertools.batched(shards, max(each, 1))]
     signed = map_shards(ctx, sign_shards, tasks, f"sign{each}" if each > 1 else "sign")
     folders = ctx.parts
     return [TableFile(folders[part] / name, rows, part) for part, summary in signed for name, rows in summary["files"]]

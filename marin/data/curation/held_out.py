@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from marin import Context, ExecutorStep, Input, added
+from marin.data.curation.word_rule import follows_unicode, splits_words
 from marin.data.spec import MEGABYTE
 from marin.data.stored.shards import Json, Shard, fetch_all, list_shards, map_shards, write_stats
 from marin.data.tasks.step import read_items
@@ -43,6 +44,7 @@ class IndexConfig:
     tasks: tuple[Input, ...] = added(())
 
 
+@splits_words(affects=lambda stored: any(text.passages for text in stored.config.trained))
 def choose_held_out(config: HoldOutConfig, ctx: Context) -> None:
     from marin.data.stored.documents import write_documents
 
@@ -82,47 +84,48 @@ def _unseen(samples: Mapping[str, "Batch"], trained: tuple[Trained, ...], ctx: C
 
     from marin.data.curation.contamination import EvalIndex
 
-    found = search_training_text(lambda: EvalIndex.of(samples.values()), trained, ctx)
+    found = search_training_text(lambda: EvalIndex.of(samples.values(), unicode=follows_unicode(ctx)), trained, ctx)
     return {name: batch.take(np.flatnonzero(~found.covers(batch))) for name, batch in samples.items()}
 
 
 def search_training_text(wanted: Callable[[], "EvalIndex"], trained: tuple[Trained, ...], ctx: Context) -> "EvalIndex":
-    """The part of an index that occurs in `trained`, which is searched shard by shard."""
+    """Search `trained` shard by shard, and give the part of the `wanted` index that occurs in it."""
     from marin.data.curation.contamination import EvalIndex
 
     if _CANDIDATES not in ctx.parts:
         with ctx.part(_CANDIDATES) as folder:
             wanted().write(folder)
-    candidates = ctx.parts[_CANDIDATES]
-    tasks = [(shard, candidates, source.passages) for source in trained for shard in list_shards(source.documents)]
+    candidates, unicode = ctx.parts[_CANDIDATES], follows_unicode(ctx)
+    tasks = [(shard, candidates, text.passages, unicode) for text in trained for shard in list_shards(text.documents)]
     index_bytes = sum(file.stat().st_size for file in candidates.iterdir())
     searched = [part for part, _ in map_shards(ctx, _search_shard, tasks, "search", memory=index_bytes)]
     parts = ctx.parts
-    return EvalIndex.union(fetch_all(EvalIndex.read, [parts[part] for part in searched]))
+    return EvalIndex.union(fetch_all(EvalIndex.read, [parts[part] for part in searched]), unicode)
 
 
-def _search_shard(task: tuple[Shard, "UPath", bool], folder: "UPath") -> Json:
+def _search_shard(task: tuple[Shard, "UPath", bool, bool], folder: "UPath") -> Json:
     from marin.data.curation.contamination import EvalIndex, shared_index
     from marin.data.stored.documents import read_batches
 
-    shard, candidates, passages = task
-    with shared_index(candidates) as index:
+    shard, candidates, passages, unicode = task
+    with shared_index(candidates, unicode) as index:
         found = index.found_in(read_batches(shard))
     (found if passages else EvalIndex(found.hashes, found.ngrams[:0])).write(folder)
     return {}
 
 
+@splits_words()
 def build_index(config: IndexConfig, ctx: Context) -> None:
-    index_of(config.sets, config.tasks).write(ctx.output)
+    index_of(config.sets, config.tasks, follows_unicode(ctx)).write(ctx.output)
 
 
-def index_of(texts: Collection[Input], tasks: Collection[Input]) -> "EvalIndex":
+def index_of(texts: Collection[Input], tasks: Collection[Input], unicode: bool) -> "EvalIndex":
     from marin.data.curation.contamination import EvalIndex
     from marin.data.stored.documents import read_batches
 
     shards = [shard for result in (*texts, *tasks) for shard in list_shards(result)]
     batches = (batch for shard in shards for batch in read_batches(shard))
-    return EvalIndex.of(batches, (item for task in tasks for item in read_items(task)))
+    return EvalIndex.of(batches, (item for task in tasks for item in read_items(task)), unicode=unicode)
 
 
 def hold_out(

@@ -29,8 +29,9 @@ KEY_COLUMNS = ("key", "id", *_SKETCH)
 LOSER_COLUMNS = ("key", "near", "winner")  # here the key is the id of the document that goes
 
 
-def sign_shards(shards: Sequence[tuple[int, Shard]], folder: UPath) -> Json:
+def sign_shards(task: tuple[Sequence[tuple[int, Shard]], bool], folder: UPath) -> Json:
     """Write the rows of these numbered shards, in sorted files of about `FILE_ROWS`."""
+    shards, unicode = task
     files: list[tuple[str, int]] = []
     pending: list[Table] = []
 
@@ -43,7 +44,7 @@ def sign_shards(shards: Sequence[tuple[int, Shard]], folder: UPath) -> Json:
     for number, shard in shards:
         first_id = number << ROW_BITS
         for batch in read_batches(shard):
-            pending.append(_rows(batch, first_id))
+            pending.append(_rows(batch, first_id, unicode))
             first_id += len(batch)
             if sum(len(table["key"]) for table in pending) >= shuffle.FILE_ROWS:
                 write_pending()
@@ -52,10 +53,10 @@ def sign_shards(shards: Sequence[tuple[int, Shard]], folder: UPath) -> Json:
     return {"files": files}
 
 
-def _rows(batch: Batch, first_id: int) -> Table:
-    words = split_words(batch.texts)
-    shingles, _ = words.ngrams(SHINGLE_WORDS)
-    counts = np.maximum(words.counts - SHINGLE_WORDS + 1, 0)
+def _rows(batch: Batch, first_id: int, unicode: bool) -> Table:
+    words = split_words(batch.texts, unicode=unicode)
+    shingles, first = words.ngrams(SHINGLE_WORDS)
+    counts = np.diff(np.searchsorted(first, words.offsets))
     signed = np.flatnonzero(counts)
     offsets = offsets_of(counts[signed]).astype(np.uint64)
     matrix = RMinHash.digest_matrix_from_flat_token_hashes(scramble(shingles), offsets, PERMUTATIONS, 0)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from marin import Context, ExecutorStep, Input
 from marin.basics.stored import read_stored, write_stored
 from marin.data.curation.held_out import Trained, index_of, search_training_text
+from marin.data.curation.word_rule import follows_unicode, splits_words
 from marin.data.stored.shards import STATS, list_shards
 from marin.data.tasks.step import read_items
 
@@ -21,13 +22,15 @@ class OverlapConfig:
     trained: tuple[Input, ...]
 
 
+@splits_words()
 def search_for_sets(config: OverlapConfig, ctx: Context) -> None:
     import numpy as np
 
     from marin.data.stored.documents import read_batches
 
     trained = tuple(Trained(documents, passages=True) for documents in config.trained)
-    found = search_training_text(lambda: index_of(config.texts.values(), config.tasks.values()), trained, ctx)
+    texts, tasks = config.texts.values(), config.tasks.values()
+    found = search_training_text(lambda: index_of(texts, tasks, follows_unicode(ctx)), trained, ctx)
     for name, result in {**config.texts, **config.tasks}.items():
         seen = np.concatenate([found.covers(batch) for shard in list_shards(result) for batch in read_batches(shard)])
         if name in config.tasks:

@@ -22,13 +22,15 @@ class Phrases:
     items: np.ndarray
 
 
-def item_phrases(items: Sequence[Item]) -> Phrases:
+def item_phrases(items: Sequence[Item], *, unicode: bool = True) -> Phrases:
     found = [(index, *phrase) for index, item in enumerate(items) for phrase in _phrases(item)]
-    words = split_words([text.encode() for _, text, _ in found])
-    kept = np.flatnonzero(words.counts >= [least for _, _, least in found])
-    runs = words.runs(words.offsets[kept], LONGEST)
-    hashes = runs[np.minimum(words.counts[kept], LONGEST) - 1, np.arange(len(kept))]
-    return Phrases(hashes, ~runs[SHORTEST - 1], np.array([index for index, _, _ in found], np.int64)[kept])
+    words = split_words([text.encode() for _, text, _ in found], unicode=unicode)
+    lengths = words.length(words.offsets[:-1], words.offsets[1:])
+    kept = np.flatnonzero(lengths >= [least for _, _, least in found])
+    first = words.offsets[kept]
+    hashes = words.hash_of(first, words.end_of(first, np.minimum(lengths[kept], LONGEST)))
+    openings = ~words.hash_of(first, words.end_of(first, SHORTEST))
+    return Phrases(hashes, openings, np.array([index for index, _, _ in found], np.int64)[kept])
 
 
 def _phrases(item: Item) -> list[tuple[str, int]]:
@@ -51,6 +53,6 @@ def openings_in(words: Words) -> tuple[np.ndarray, np.ndarray]:
 def candidate_phrases(words: Words, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The hash of each run of a phrase's length that starts at a word of `first`, and its document."""
     documents = np.searchsorted(words.offsets, first, "right") - 1
-    lengths = np.arange(1, LONGEST + 1)[:, None]
-    fits = (lengths >= SHORTEST) & (first + lengths <= words.offsets[documents + 1])
-    return words.runs(first, LONGEST)[fits], np.broadcast_to(documents, fits.shape)[fits]
+    ends = words.end_of(first, np.arange(SHORTEST, LONGEST + 1)[:, None])
+    lengths, runs = np.nonzero(ends <= words.offsets[documents + 1])
+    return words.hash_of(first[runs], ends[lengths, runs]), documents[runs]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from marin import Context, ExecutorStep, Input
 from marin.data.curation.duplicates import Duplicates, Numbering
 from marin.data.curation.spans import Span
+from marin.data.curation.word_rule import follows_unicode, splits_words
 from marin.data.stored.shards import STATS, Json, Shard, list_shards, map_shards, read_stats, write_json, write_stats
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _ROWS = "rows.npy"
 
 @dataclass(frozen=True)
 class ScreenConfig:
-    """Documents of the evaluation sets go in any case; `decontaminate` adds those that share passages with them."""
+    """The evaluation sets' own documents are always removed. With `decontaminate`, so are those that quote them."""
 
     source: str
     documents: Input
@@ -47,8 +48,10 @@ class _Task:
     numbering: Numbering
     evaluation: "UPath | None"
     decontaminate: bool
+    unicode: bool
 
 
+@splits_words(affects=lambda stored: stored.config.decontaminate and stored.config.evaluation is not None)
 def screen_documents(config: ScreenConfig, ctx: Context) -> None:
     documents = list_shards(config.documents)
     numbering, losers = Numbering([], []), [Span(0, 0, [])] * len(documents)
@@ -58,8 +61,9 @@ def screen_documents(config: ScreenConfig, ctx: Context) -> None:
         first = numbering.first_shards[numbering.sources.index(config.source)]
         losers = [duplicates.losers_of(first + i) for i in range(len(documents))]
     evaluation = config.evaluation.path if config.evaluation else None
+    unicode = follows_unicode(ctx, config.evaluation)
     tasks = [
-        _Task(shard, span, numbering, evaluation, config.decontaminate)
+        _Task(shard, span, numbering, evaluation, config.decontaminate, unicode)
         for shard, span in zip(documents, losers, strict=True)
     ]
     shards, removed = [], _no_removals()
@@ -89,7 +93,7 @@ def _screen_shard(task: _Task, folder: "UPath") -> Json:
     from marin.data.stored.documents import excerpt
 
     rows, removed = [], _no_removals()
-    with shared_index(task.evaluation) as index:
+    with shared_index(task.evaluation, task.unicode) as index:
         for row, text, reason, details in _removals(task, index):
             rows.append(row)
             _add_removals(removed[reason], 1, len(text), [{"text": excerpt(text), **details}])

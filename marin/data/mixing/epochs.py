@@ -6,7 +6,7 @@ checks its own length against `max_epochs` before the first update, and records 
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -44,7 +44,7 @@ class Epochs:
         self._plans = {label: _Plan(mixture) for label, mixture in mixtures.items()}
 
     def require_within_cap(self) -> None:
-        epochs: dict[Pool, float] = Counter()
+        epochs: dict[Pool, float] = defaultdict(float)
         for number, reading in enumerate(self._readings):
             plan = self._plan_of(reading)
             # A rung's phases end at whole updates, so one of them may be up to an update longer than its share.

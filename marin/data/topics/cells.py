@@ -1,14 +1,15 @@
 """The steps that fit topics and quality levels, and sort each source's tokens into their cells."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from marin import Context, ExecutorStep, Input
+from marin.data.curation.word_rule import follows_unicode, splits_words
 from marin.data.selection import QUALITY_LEVELS
 from marin.data.spec import MAX_TOPICS, Classifier, Embedder, require_range
 from marin.data.stored.shards import Json, Shard, list_shards, map_shards, read_json, spread, write_json, write_stats
 from marin.errors import MarinError
-from marin.executor.planning.corrections import corrected
+from marin.executor.planning.corrections import StoredResult, corrected
 
 if TYPE_CHECKING:
     import numpy as np
@@ -68,6 +69,11 @@ def read_cell_samples(result: Input) -> list[list[Json]]:
     return read_json(result.path / _SAMPLES)
 
 
+def _uses_words(stored: StoredResult) -> bool:
+    return stored.config.embedding is None or stored.config.classifier is None
+
+
+@splits_words(affects=_uses_words)
 @corrected("telling-topics", "topics were named by common words, and one could hold most of the text")
 def fit_on_sample(config: TopicsConfig, ctx: Context) -> None:
     from marin.data.stored.documents import in_batches, sample_sources
@@ -91,7 +97,7 @@ def fit_on_sample(config: TopicsConfig, ctx: Context) -> None:
     )
     wider = list(in_batches(more)) if len(more) > len(documents) else []
     labeller, names = fit_labeller(
-        batches, config.topics, config.seed, _located(config.embedding), config.classifier, wider
+        batches, config.topics, config.seed, _located(config.embedding), config.classifier, wider, follows_unicode(ctx)
     )
     labeller.write(ctx.output)
     description = {
@@ -114,6 +120,7 @@ def _describe(model: object, default: str) -> str:
     return model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
 
 
+@splits_words(affects=_uses_words)
 def sort_source(config: SortConfig, ctx: Context) -> None:
     import numpy as np
 
@@ -122,6 +129,7 @@ def sort_source(config: SortConfig, ctx: Context) -> None:
     from marin.data.topics.labels import Labeller, level_cutoffs
 
     labeller = Labeller.read(config.topics.path, _located(config.embedding), config.classifier)
+    labeller = replace(labeller, unicode=follows_unicode(ctx, config.topics))
     cells = len(read_topics(config.topics)["names"]) * QUALITY_LEVELS
     shards, own_cutoffs = list_shards(config.documents), None
     if config.has_scores and shards:

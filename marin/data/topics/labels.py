@@ -28,6 +28,7 @@ class Labeller:
     cutoffs: np.ndarray
     embedding: str | Embedder | None
     classifier: Classifier | None
+    unicode: bool = True  # the rule for words that it was fitted with: see word_rule.py
 
     @classmethod
     def read(cls, folder: UPath, embedding: str | Embedder | None, classifier: Classifier | None) -> "Labeller":
@@ -40,7 +41,7 @@ class Labeller:
 
     def cells(self, batch: Batch, own_cutoffs: np.ndarray | None) -> np.ndarray:
         """Each document's cell. With `own_cutoffs`, its level comes from the score that its source gave it."""
-        words = split_words(batch.texts)
+        words = split_words(batch.texts, unicode=self.unicode)
         topics = nearest(embed(batch.texts, words, self.embedding, self.idf), self.centroids)
         if own_cutoffs is None:
             levels = np.searchsorted(self.cutoffs, _quality(batch, words, self.classifier))
@@ -56,12 +57,13 @@ def fit_labeller(
     embedding: str | Embedder | None,
     classifier: Classifier | None,
     wider: Sequence[Batch] = (),
+    unicode: bool = True,
 ) -> tuple[Labeller, list[str]]:
     """A labeller whose topics are numbered from the largest down, and their names.
 
     `wider` is a larger sample, for when `batches` have too few documents to tell how the text falls into the topics.
     """
-    words = [split_words(batch.texts) for batch in batches]
+    words = [split_words(batch.texts, unicode=unicode) for batch in batches]
     texts = [text for batch in batches for text in batch.texts]
     used_by = sum((np.count_nonzero(word_counts(some), axis=0) for some in words), np.zeros(BUCKETS))
     # Rounded, so that the last bits of a platform's arithmetic do not reach the store.
@@ -72,7 +74,7 @@ def fit_labeller(
 
     if wider:
         texts = [text for batch in wider for text in batch.texts]
-        vectors = np.concatenate([embed(batch.texts, split_words(batch.texts), embedding, idf) for batch in wider])
+        vectors = np.concatenate([embed(b.texts, split_words(b.texts, unicode=unicode), embedding, idf) for b in wider])
     sizes = np.array([len(text) for text in texts])
     if is_lopsided(nearest(vectors, centroids), sizes, topics):
         centroids = cluster_evenly(vectors, sizes, topics, seed)
@@ -81,9 +83,8 @@ def fit_labeller(
 
     scores = np.concatenate([_quality(b, w, classifier) for b, w in zip(batches, words, strict=True)])
     cutoffs = level_cutoffs(scores, np.concatenate([batch.sizes for batch in batches]))
-    return Labeller(idf, centroids, cutoffs, embedding, classifier), name_topics(
-        texts, nearest(vectors, centroids), topics
-    )
+    names = name_topics(texts, nearest(vectors, centroids), topics)
+    return Labeller(idf, centroids, cutoffs, embedding, classifier, unicode), names
 
 
 def level_cutoffs(scores: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -116,4 +117,4 @@ def _well_formedness(batch: Batch, words: Words) -> np.ndarray:
     tagged = np.sort((documents[first].astype(np.uint64) << np.uint64(48)) | (pairs >> np.uint64(16)))
     repeats = np.bincount((tagged[1:][tagged[1:] == tagged[:-1]] >> np.uint64(48)).astype(np.int64), minlength=count)
     variety = 1 - repeats / np.maximum(words.counts, 1)
-    return (letters / batch.sizes * variety * np.minimum(words.counts / 100, 1)).round(6)
+    return (letters / np.maximum(words.sizes, 1) * variety * np.minimum(words.counts / 100, 1)).round(6)

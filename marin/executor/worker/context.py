@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from marin.errors import MarinError
 from marin.executor.step import Input, Resources, check_part_name
+from marin.executor.store import records
 from marin.executor.store.content import Manifest, take_manifest
 from marin.executor.store.entry import Attempt
+from marin.executor.store.records import End
 from marin.executor.store.storage import storage_for, to_path
 from marin.executor.store.store import Store
 from marin.executor.worker.job import Job
@@ -127,6 +129,29 @@ class Context:
         """Cheap enough to call often. The next heartbeat carries the latest call."""
         self._signals.raise_if_stopped()
         self._progress.report(done, total, figures)
+
+    @property
+    def must_reproduce(self) -> Manifest | None:
+        """If this attempt rebuilds a deleted result, which must come out the same: the files of that one's output."""
+        return self._job.expected.files if self._job.expected else None
+
+    def may_correct(self, correction: str, *inputs: Input) -> bool:
+        """Whether to apply a correction that the step's function declares, for one that can also work as it did before.
+
+        Not if the saved parts, the result to be reproduced or one of `inputs` was made without it.
+        """
+        ends = [
+            self._job.expected,
+            *(records.load(End, f"{found.content.url}.end.json") for found in inputs if found.content),
+        ]
+        if any(end and correction not in (end.watched or {}).get("corrections", ()) for end in ends):
+            self.forgo(correction)
+        return correction in self._job.identity["watched"]["corrections"]
+
+    def forgo(self, correction: str) -> None:
+        """Record this result as made without a correction, so that later plans offer to run it again."""
+        watched = self._job.identity["watched"]
+        watched["corrections"] = [name for name in watched["corrections"] if name != correction]
 
     def warn(self, text: str) -> None:
         """Tell the user something without failing. It is printed when the step is done, and kept with the result."""
