@@ -3,6 +3,7 @@
 Shards, launches and updates all grow with the sources, so the larger size is the real one, within a hundredth.
 """
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,8 @@ def finished_run(sources: int, meter: Meter) -> None:
         from marin import executor_main
 
         flags = ["--scale", "full", "--data", str(meter.folder / "data.yaml"), "--prefix", meter.prefix]
-        outcome = executor_main(hero_535b.build, argv=flags)
+        with contextlib.redirect_stderr(sys.stdout):
+            outcome = executor_main(hero_535b.build, argv=flags)
     assert set(outcome.states.values()) == {"cached"}
     del outcome
 
