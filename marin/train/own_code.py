@@ -10,7 +10,7 @@ import jax
 
 from marin.executor.worker.shipping import installed_snapshot
 from marin.model import Kernels, ModelConfig
-from marin.model.checks import check_parts
+from marin.model.part_checks import check_parts
 
 _launch_of: dict[type, str | None] = {}  # in which each class was last used. Code cannot change within one
 
