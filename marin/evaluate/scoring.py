@@ -12,7 +12,7 @@ from marin.data.curation.overlap import read_overlap
 from marin.data.stored.arrays import read_array, write_array
 from marin.data.stored.shards import STATS, list_shards
 from marin.data.tasks.eval_sets import EvalSet
-from marin.data.tasks.step import read_prompts, read_shape
+from marin.data.tasks.step import log_first, read_prompts, read_shape
 from marin.data.tokens.encoder import Encoder, load_encoder
 from marin.data.tokens.tokenizer import TOKENIZER, read_tokenizer
 from marin.evaluate.config import EvaluateConfig, Subject
@@ -77,8 +77,10 @@ def _summary(number: int, subject: Subject, config: EvaluateConfig, ctx: Context
         seen = read_overlap(given.overlap) if given.overlap else None
         if given.is_task:
             score = task_score(rows, read_stored(given.data.path / STATS)["shots"], seen)
-            asked, answer = next(read_prompts(given.data)).shown
-            shape = read_shape(given.data)
+            shape, first = read_shape(given.data), next(read_prompts(given.data))
+            asked, answer = first.shown
+            if number == 1:
+                log_first(shape, first, f"prompt of {name}")
             tasks[name] = dataclasses.replace(score, shape=shape, first_prompt=asked, first_answer=answer)
         else:
             sets[name] = set_score(rows, seen)

@@ -12,7 +12,7 @@ from marin.errors import MarinError
 
 @dataclass(frozen=True)
 class EvalSet:
-    """`data` holds documents, or a task's prompts. `overlap` says which of them the training text has."""
+    """A set as `evaluate` scores it. `data` holds its documents or prompts, and `overlap` marks those trained on."""
 
     data: Input
     is_task: bool = False

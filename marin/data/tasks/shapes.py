@@ -161,7 +161,7 @@ def decide_shape(record: Record) -> Shape:
 WORKED = "a worked solution. That makes a generative task, on which a cloze score would be 0% for any model"
 _WORKING = re.compile(r"^\s*####|\s#### *[-\d$]|<<[^<>\n]*=[^<>\n]*>>|\\boxed\b", re.MULTILINE)
 _REASONING = re.compile(r"(?:[a-z]{4}|\d)[.!] +[A-Z]|\d ?= ?\$?\d|\banswer is\b")
-_SHORT_ANSWER_WORDS, _LONGEST_ANSWER_BYTES = 7, 150
+_SHORT_ANSWER_WORDS, _LONGEST_ANSWER = 7, 150
 
 
 def worked_solution(record: Record, item: Item) -> str | None:
@@ -173,7 +173,7 @@ def worked_solution(record: Record, item: Item) -> str | None:
         return "solution"
     (answer,), target = item.choices, own_shapes.cloze_fields(record)[1]
     has_steps = len(answer.split()) > _SHORT_ANSWER_WORDS and _REASONING.search(answer)
-    is_long = has_steps or "\n" in answer or len(answer.encode()) > _LONGEST_ANSWER_BYTES or "。" in answer[:-1]
+    is_long = has_steps or "\n" in answer or len(answer) > _LONGEST_ANSWER or "。" in answer[:-1]
     # A context's continuation may well be long. An answer is not.
     return target if _WORKING.search(answer) or (is_long and (item.cue or target == "answer")) else None
 

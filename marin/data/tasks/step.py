@@ -79,7 +79,7 @@ def store_items(config: ReadTaskConfig, ctx: Context) -> None:
         file.writelines(map(_line, items))
     documents = ((item.solved.encode(), float("nan")) for item in items)
     write_stats(ctx.output, write_documents(ctx.output, documents), format=FORMAT, shape=shape)
-    _log(shape, _worded(items[0], shape, letters=False, before=items[0].heading), "item")
+    log_first(shape, _worded(items[0], shape, letters=False, before=items[0].heading), "item")
 
 
 def read_items(result: Input) -> list[Item]:
@@ -104,7 +104,7 @@ def write_prompts(config: PromptsConfig, ctx: Context) -> None:
             prompt = _worded(item, shape, config.letters, item.heading + before)
             file.write(_line(prompt))
             if item is items[0]:
-                _log(shape, prompt, "prompt")
+                log_first(shape, prompt, "prompt")
     write_stored(ctx.output / STATS, {"items": len(items), "shots": config.shots, "shape": shape})
 
 
@@ -152,7 +152,8 @@ def _shortened(text: str) -> str:
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
-def _log(shape: str | None, prompt: Prompt, what: str) -> None:
+def log_first(shape: str | None, prompt: Prompt, what: str) -> None:
+    """Shows in a step's log how the task is asked. `what` names the prompt, as in "prompt of piqa"."""
     asked, answer = prompt.shown
     print(f"The task's shape is {shape or 'not recorded'}. Its first {what}:\n{printable(asked)}")
     print(f"The right answer: {answer!r}")

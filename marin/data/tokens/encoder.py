@@ -1,4 +1,8 @@
-"""Text to token ids: gigatoken where it agrees with `tokenizers` on a sample, and `tokenizers` where it does not."""
+"""Turning text into token ids.
+
+There are two engines. `tokenizers` is the reference. gigatoken is many times faster, and is used for a shard only if
+it gives the reference's ids on samples of that shard.
+"""
 
 import collections
 import functools
@@ -99,7 +103,8 @@ class Encoder:
     def loses_text(self, shard: Shard) -> bool:
         """Whether a sample comes back changed from its tokens, by more than spaces at its ends or Unicode's forms."""
         texts = [text.decode() for batch in read_batches(shard, at_most=1) for text in _samples(batch.texts)]
-        back = self._reference.decode_batch([row[1:].tolist() for row in self.encode_texts(texts)], False)
+        encodings = self._reference.encode_batch_fast(texts, add_special_tokens=False)
+        back = self._reference.decode_batch([encoding.ids for encoding in encodings], skip_special_tokens=False)
         return any(normalize("NFC", a).strip() != normalize("NFC", b).strip() for a, b in zip(texts, back, strict=True))
 
     def _encode_shard(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 TOKENIZER = "tokenizer.json"
 _INFO = "info.json"
-_SETTINGS = ("config.json", "special_tokens_map.json", "tokenizer_config.json")  # the last one wins
+_SETTINGS = ("config.json", "special_tokens_map.json", "tokenizer_config.json")  # a later file overrides
 TOKENIZER_FILES = (TOKENIZER, *_SETTINGS)
 _USUAL_TOKENS = {
     "bos": ("<|begin_of_text|>", "<|bos|>", "<bos>", "<s>", "[CLS]", "[BOS]"),
@@ -160,7 +160,7 @@ def _save(tokenizer: "Tokenizer", info: TokenizerInfo, ctx: Context) -> None:
 
 
 def is_folder(model: str) -> bool:
-    """Whether this names a model by its place, and not by its name on the hub."""
+    """Whether `model` is a path or a URL, as opposed to a name on the hub."""
     return "://" in model or model.startswith(("/", ".")) or Path(model).exists()
 
 
@@ -235,7 +235,7 @@ def train_tokenizer(name: str, sources: tuple[Input, ...], vocab_size: int) -> E
 def existing_tokenizer(
     name: str, location: str, vocab_size: int | None = None, bos_token: str | None = None, eos_token: str | None = None
 ) -> ExecutorStep:
-    """A step that copies a tokenizer into the store. Without `vocab_size`, it is looked at now to learn that."""
+    """A step that copies a tokenizer into the store. Without `vocab_size`, planning reads it to learn its size."""
     folder = (location.removesuffix(TOKENIZER).rstrip("/") or ".") if is_folder(location) else None
     known_plain = False
     if not vocab_size:

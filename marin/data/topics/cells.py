@@ -23,7 +23,8 @@ SAMPLE_DOCUMENTS = 30_000
 ENOUGH_DOCUMENTS_PER_TOPIC, WIDER = 250, 8
 SAMPLES_PER_CELL = 2
 SAMPLED_SHARDS = 16
-TOKEN_TABLE = "tokens.npy"  # tokens by shard and cell; in a shard's cache the cells follow one another
+# The number of tokens in each shard and cell. A shard's cache has its cells in order, so this also says where each is.
+TOKEN_TABLE = "tokens.npy"
 _TOPICS, _SAMPLES = "topics.json", "samples.json"
 
 
@@ -197,6 +198,6 @@ def fit_topics(name: str, config: TopicsConfig) -> ExecutorStep:
 
 
 def sort_into_cells(name: str, documents: Input, tokens: Input, topics: ExecutorStep, has_scores: bool) -> ExecutorStep:
-    """A step that copies `tokens`, shard by shard, in order of cell: a cell is then a few contiguous ranges."""
+    """A step that copies each shard of `tokens` in order of cell, so that a mixture reads a cell as a few ranges."""
     config = SortConfig(documents, tokens, topics.output, topics.config.embedding, topics.config.classifier, has_scores)
     return ExecutorStep(name, sort_source, config, version="1")

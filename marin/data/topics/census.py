@@ -23,10 +23,11 @@ class CompositionConfig:
 
 
 def read_composition(result: Result, *, prefix: Prefix = None) -> Json:
-    """`tokens` and `documents` in all, and rows of those with a `share` by `sources`, `topics`, `quality` and `cells`.
+    """What the corpus holds: its `tokens` and `documents`, and four tables that break those down.
 
-    A source also has `read`, `skipped` and `removed`; the other rows have their main `sources`; a cell has `samples`.
-    `methods` says in words how topics and quality were decided.
+    The tables are `sources`, `topics`, `quality` and `cells`, and each row has `tokens`, `documents` and a `share`. A
+    source's row also counts what was `read`, `skipped` and `removed`. The other rows name their main `sources`, and a
+    cell has `samples` of its text. `methods` describes how topics and quality were decided.
     """
     return read_json(result_file(result, _COMPOSITION, prefix))
 

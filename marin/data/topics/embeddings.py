@@ -19,7 +19,7 @@ _MODEL_BATCH = 16
 
 
 def word_counts(words: Words) -> np.ndarray:
-    """How often each document uses each bucket's words. Numbers and very short words say nothing of a topic."""
+    """[document, bucket]: counts of words, hashed into buckets. Numbers and very short words are left out."""
     first = np.frombuffer(words.text, np.uint8)[words.starts]
     telling = (words.ends - words.starts > 2) & (first > ord("9"))
     cells = words.documents[telling] * BUCKETS + (words.hashes[telling] % np.uint64(BUCKETS)).astype(np.int64)
