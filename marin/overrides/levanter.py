@@ -25,7 +25,7 @@ def trace_rotary_frequencies() -> None:
     rotary.jax = SimpleNamespace(ensure_compile_time_eval=nullcontext)  # all that the module wants of it
 
 
-def shards_to_write(tree: Any) -> Iterator[tuple[str, Any, tuple[int, ...], list[tuple[Any, Any]]]]:
+def shards_to_write(tree: Any) -> list[tuple[str, Any, tuple[int, ...], list[tuple[Any, Any]]]]:
     """For each array of a tree: its path in a checkpoint, itself, its chunks' shape, and this process's pieces of it.
 
     A piece is an index into the array and a host copy of those values. This is the first half of Levanter's save,
@@ -35,16 +35,20 @@ def shards_to_write(tree: Any) -> Iterator[tuple[str, Any, tuple[int, ...], list
 
     from levanter import tensorstore_serialization as saving
 
-    async def copy_pieces(array: Any, plan: Any) -> list[tuple[Any, Any]]:
-        regions = [(shard, saving._shard_write_region(shard, plan)) for shard in array.addressable_shards]
-        own = [(shard, region) for shard, region in regions if region]
-        copies = (saving._transfer_shard_to_pageable_host(shard, region.local_slice) for shard, region in own)
-        return list(zip((region.index for _, region in own), await asyncio.gather(*copies), strict=True))
+    copied = []
 
-    with asyncio.Runner() as runner:
+    async def copy_each() -> None:
+        # One array at a time, because a replica first cuts its piece out on the device.
         for path, array in zip(*saving._flatten_serializable_leaves(tree), strict=True):
             plan = saving.plan_array_write(path, array, saving.TensorStoreWriteConfig())
-            yield path, array, plan.chunk_shape, runner.run(copy_pieces(array, plan))
+            regions = [(shard, saving._shard_write_region(shard, plan)) for shard in array.addressable_shards]
+            own = [(shard, region) for shard, region in regions if region]
+            copies = (saving._transfer_shard_to_pageable_host(shard, region.local_slice) for shard, region in own)
+            pieces = zip((region.index for _, region in own), await asyncio.gather(*copies), strict=True)
+            copied.append((path, array, plan.chunk_shape, list(pieces)))
+
+    asyncio.run(copy_each())
+    return copied
 
 
 @contextmanager

@@ -8,7 +8,6 @@ commits its share to a database of its own, in a subfolder. Rank 0 then writes t
 from __future__ import annotations
 
 import threading
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +17,14 @@ from levanter.checkpoint_manifest import MANIFEST_FILENAME, CheckpointArray, bui
 from upath import UPath
 
 from marin import Lost
+from marin.basics.outages import outage_seconds, working_clock
 from marin.executor.store.storage import storage_for
 from marin.overrides.levanter import shards_to_write
 from marin.overrides.tensorstore import kvstore_of
 from marin.train.background import pauses
+from marin.train.config import SLOW_SECONDS
 
 _WHOLE = "whole"  # an empty file that marks a share as written
-_SECONDS_FOR_OTHER_RANKS = 7200  # after rank 0 has written its own share
 _DATA_FILE_BYTES = 2**30  # a rank uploads files of about this size side by side, and repeats one that fails
 
 
@@ -61,11 +61,12 @@ def write_arrays(share: Share, folder: UPath, rank: int, ranks: int, given_up: t
     # The database cannot be its own mark: if the reply to a commit is lost, tensorstore commits again.
     storage_for(str(folder)).create(str(_share_folder(folder, rank) / _WHOLE), b"")
     if rank == 0:
-        missing, deadline = list(range(1, ranks)), time.monotonic() + _SECONDS_FOR_OTHER_RANKS
+        # Another rank may be waiting out an outage that this one does not see.
+        missing, deadline = list(range(1, ranks)), working_clock() + outage_seconds() + SLOW_SECONDS
         for pause in pauses():
             if not (missing := _unwritten_shares(folder, missing)):
                 break
-            if given_up.wait(pause) or time.monotonic() > deadline:
+            if given_up.wait(pause) or working_clock() > deadline:
                 raise Lost(f"rank {missing[0]} did not write its share of the checkpoint {folder.name}")
         _join_shares(folder, ranks)
         manifest = build_manifest(share.arrays, array_driver="zarr3", kvstore_driver="ocdbt")

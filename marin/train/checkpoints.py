@@ -19,6 +19,7 @@ from upath import UPath
 
 import marin.overrides.levanter  # noqa: F401
 from marin import Context
+from marin.basics.outages import patiently
 from marin.executor.store.storage import storage_for
 from marin.model import Kernels, LevanterModel
 from marin.model.levanter.declared import AnyModel
@@ -61,7 +62,7 @@ def _starter(run: RunSpec) -> jax.stages.Wrapped:
 def load_state(run: RunSpec, folder: UPath, mesh: Mesh) -> TrainState:
     """A checkpoint from any mesh, with each array where a new state would have it: on the devices or on the host."""
     layout = _starter(run).lower(None, np.zeros(2, np.uint32)).out_info  # `eval_shape` would forget the host's memory
-    return load_checkpoint(layout, str(folder), mesh=mesh)
+    return _load(layout, folder, mesh=mesh)
 
 
 def load_model(config: AnyModel, kernels: Kernels, folder: UPath, mesh: Mesh) -> Network:
@@ -69,7 +70,13 @@ def load_model(config: AnyModel, kernels: Kernels, folder: UPath, mesh: Mesh) ->
     if isinstance(config, LevanterModel) and (folder / CONFIG_FILE).exists():
         return load_open_weights(config, kernels, folder)
     shapes = eqx.filter_eval_shape(create_network, config, jax.random.PRNGKey(0), kernels)
-    return load_checkpoint(shapes, str(folder), subpath="model", mesh=mesh)
+    return _load(shapes, folder, subpath="model", mesh=mesh)
+
+
+def _load[T](layout: T, folder: UPath, **options: Any) -> T:
+    """Levanter's reader waits a quarter of an hour for a bucket. Ranks load together, so only a lone one may repeat."""
+    load = functools.partial(load_checkpoint, layout, str(folder), **options)
+    return patiently(folder, load) if jax.process_count() == 1 else load()
 
 
 def tracking_id_of(folder: UPath) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import jax
 from levanter.data.dataset import AsyncDataset
@@ -14,6 +15,8 @@ from marin.model.sharding import BATCH
 from marin.train.config import RunSpec
 from marin.train.own_code import forget_old_code
 from marin.train.update import NEXT_TOKEN, Batch, Objective, TrainState, update, update_settings
+
+_SECONDS_TO_CLOSE = 3
 
 type BatchSource = Callable[[TrainState], Batch]  # it is given the state, so that it can sample from the model
 
@@ -37,5 +40,11 @@ def batches_of(dataset: AsyncDataset, rows: int, first_row: int) -> Iterator[Bat
     """A dataset's rows in order, read ahead on a thread. Each rank reads only the rows of its own devices."""
     remaining, mesh = dataset.slice_dataset(first_row), jax.sharding.get_mesh()
     loader = DataLoader(remaining, rows, mesh=mesh, axis_resources={"batch": BATCH}, max_buffered_batches=128)
-    with closing(iter(loader)) as batches:
+    batches = iter(loader)
+    try:
         yield lambda state: next(batches)
+    finally:
+        # Closing waits for the read in progress, which Ctrl-C must not do while the store is down.
+        closing = threading.Thread(target=batches.close, daemon=True)
+        closing.start()
+        closing.join(_SECONDS_TO_CLOSE)

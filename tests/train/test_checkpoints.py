@@ -124,3 +124,42 @@ def test_real_processes_write_each_object_once_under_the_limit_of_gcs():
     )
     (row,) = (line.split() for line in printed.stdout.splitlines() if line.startswith("Marin"))
     assert row[-1] == "1"
+
+
+THROUGH_AN_OUTAGE = """
+import os, sys, time
+from pathlib import Path
+from tests.faulty_proxy import FaultyProxy, serving
+
+with serving(FaultyProxy(os.environ["STORAGE_EMULATOR_HOST"])) as proxy:
+    os.environ["STORAGE_EMULATOR_HOST"] = os.environ["TENSORSTORE_GCS_HTTP_URL"] = proxy.url
+    from marin import run_steps
+    from marin.train import Checkpoints, pretrain
+    from marin.train.monitor import Monitor
+    from tests.train.tiny import Tiny
+
+    def watch(monitor, stepped=Monitor.stepped):
+        stepped(monitor)
+        if monitor._run.step == 5:
+            proxy.outage = 503
+        if monitor._run.step == 31:
+            proxy.down_for(8, 503)
+
+    Monitor.stepped, tiny = watch, Tiny(Path(sys.argv[1]))
+    run = tiny.operated(checkpoints=Checkpoints(every_seconds=0, keep_every=10))
+    run_steps([pretrain("outage", run, tiny.even, tiny.corpus.eval)], prefix=sys.argv[2])
+"""
+
+
+@pytest.mark.optional
+@pytest.mark.timeout(900)
+def test_a_run_trains_on_while_its_bucket_is_down_and_then_commits_what_waited(tiny, gcs_prefix):
+    command = [sys.executable, "-c", THROUGH_AN_OUTAGE, tiny.folder, gcs_prefix]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert printed.returncode == 0, printed.stdout
+    assert "Waiting for gs://marin-tests (HTTP 503)" in printed.stdout
+    (attempt,) = Store(gcs_prefix).current("outage").attempts
+    assert sorted(attempt.parts) == ["step-10", "step-20", "step-30", "step-32"]
+    assert attempt.damage() == []
+    with jax.set_mesh(mesh := build_mesh(tiny.spec.model)):
+        assert checkpoints.load_state(tiny.spec, attempt.content.part_folders["step-20"], mesh).step == 20
