@@ -23,7 +23,7 @@ from marin.executor import Action
 from marin.model import Kernels
 from marin.report import closing_table, report
 from marin.scaling import Design, Method, Target, costs_text, fit, forecast, hero_days_within, ladder
-from marin.train import OpenModel, Operation, card_named, check_fit, midtrain, open_model, pretrain
+from marin.train import OpenModel, Operation, card_named, check_fit, midtrain, open_model, pretrain, rehearse
 
 MOST_GPUS = 2**20
 MOST_SEEDS = 100
@@ -50,6 +50,8 @@ class Options:
     utilisation: float | None = None  # the share of the card's peak that you measured, as 0.3 for 30%
     deadline: float | None = None  # days in which the data, the ladder and the hero must all end
     kernels: str | None = None  # gpu or plain, in place of the scale's own. On a CPU the GPU's run in an interpreter
+    rehearse: bool = False  # fetch and keep nothing: try each training step on these machines, and measure its days
+    profile: bool = False  # trace a few updates of each run into its logs
 
     def __post_init__(self) -> None:
         if self.kernels is not None and self.kernels not in KERNELS:
@@ -67,6 +69,8 @@ class Options:
             card_named(self.card)
         if self.utilisation is not None and not 0.001 <= self.utilisation <= 1:
             raise MarinError(f"--utilisation is {self.utilisation}. Give a share from 0.001 to 1, as 0.3 for 30%.")
+        if self.preflight and self.rehearse:
+            raise MarinError("Give --preflight, which needs no hardware, or --rehearse, which uses it, but not both.")
 
     @property
     def budget_rate(self) -> Operation:
@@ -179,7 +183,9 @@ def unless_preflight(steps: list[ExecutorStep], options: Options) -> list[Execut
     """Print what the steps will take on GPUs, and return them to be run, unless the user asked only for a check."""
     if machines_of(options).operation(SCALES[options.scale_name].design.operation).resources.gpu:
         print(costs_text(steps, sources_of(options), options.deadline), end="\n\n", file=sys.stderr)
-    return Action(steps, check_fit) if options.preflight else steps
+    if options.preflight or options.rehearse:
+        return Action(steps, check_fit if options.preflight else rehearse)
+    return steps
 
 
 def mixtures(name: str, corpus: Corpus, design: Design) -> tuple[Mixture, Mixture]:
@@ -231,7 +237,8 @@ def machines_of(options: Options) -> Machines:
     if options.utilisation and not (gpus or card):
         note("--utilisation changes nothing here: this scale trains on the CPU.")
     racks = scale == "full" and (options.scale == "full" or not options.gpus)
-    return Machines(scale, options.gpus, card, options.utilisation, racks, KERNELS.get(options.kernels or ""))
+    kernels = KERNELS.get(options.kernels or "")
+    return Machines(scale, options.gpus, card, options.utilisation, racks, kernels, options.profile)
 
 
 @functools.cache

@@ -27,6 +27,7 @@ class Machines:
     utilisation: float | None = None
     racks: bool = False  # GB200 racks, unless `card` names another
     kernels: Kernels | None = None
+    profile: bool = False
 
     def place(self, design: Design) -> Design:
         """The design with every run on these machines. A run whose batch is too small for all the GPUs uses fewer."""
@@ -41,7 +42,7 @@ class Machines:
     def operation(self, usual: Operation) -> Operation:
         """What a run gets in place of the scale's own operation."""
         placed = self._on_cards(usual)
-        return dataclasses.replace(placed, kernels=self.kernels or placed.kernels)
+        return dataclasses.replace(placed, kernels=self.kernels or placed.kernels, profile=self.profile)
 
     def _on_cards(self, usual: Operation) -> Operation:
         if not (self.gpus or self.card or usual.resources.gpu):

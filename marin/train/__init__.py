@@ -5,6 +5,7 @@ from marin.train.config import Checkpoints, Operation, RunSpec, Tracking
 from marin.train.history import Evaluation, Join, Metric, Run, Speed
 from marin.train.open_models import OpenModel, open_model
 from marin.train.preflight import check_fit, preflight
+from marin.train.rehearsal.action import rehearse
 from marin.train.runs import read_run, read_runs
 from marin.train.steps import checkpoint, fork, midtrain, pretrain
 
@@ -30,4 +31,5 @@ __all__ = [
     "pretrain",
     "read_run",
     "read_runs",
+    "rehearse",
 ]

@@ -130,8 +130,8 @@ def run_program(program, *words):
 def run_experiment(script, flags):
     if not SIZE_FLAGS.intersection(flags):
         flags += ["--scale", "smoke"]
-    if "--preflight" in flags:  # tests/experiments lowers the scales
-        flags.insert(flags.index("--preflight") + 1, "false")
+    for action in {"--preflight", "--rehearse"}.intersection(flags):  # tests/experiments and tests/train perform these
+        flags.insert(flags.index(action) + 1, "false")
     cached = script.name == "hero_535b.py" and flags == ["--scale", "smoke"]
     run_script(script, [*flags, *(["--backend", "inline"] if cached else ["--dry_run"])])
 

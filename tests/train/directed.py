@@ -9,8 +9,9 @@ from pathlib import Path
 from marin import Resources, executor_main
 from marin.data import Task, load_data_file, mix, prepare
 from marin.evaluate import evaluate
+from marin.executor import Action
 from marin.model import AdamW
-from marin.train import Checkpoints, Tracking, fork, midtrain, open_model, pretrain
+from marin.train import Checkpoints, Tracking, fork, midtrain, open_model, pretrain, rehearse
 from marin.train.config import SLOW_SECONDS
 from marin.train.steps import train
 from tests.executor.stories import Stage
@@ -96,6 +97,8 @@ def launch(folder, story):
     tiny = Tiny(Path(folder))
     if story == "rough":
         executor_main([scored(tiny, dataclasses.replace(sharded(tiny), fn=train_with_stops))])
+    elif story == "rehearsal":
+        executor_main(Action([sharded(tiny), replicated(tiny)], rehearse))
     elif story == "open":
         executor_main([continued(tiny, "open-sharded", on_two_nodes(2))])
     else:

@@ -183,3 +183,11 @@ def test_two_ranks_continue_an_open_model_as_one_process_does(tiny, launch):
     sharded = read_run("open-sharded", prefix=tiny.prefix)
     assert sharded.initial.loss == pytest.approx(expected.initial.loss, rel=TOLERANCE)
     assert_same_losses(sharded, expected)
+
+
+@pytest.mark.optional
+def test_a_gang_is_rehearsed_on_its_two_nodes_sharded_and_replicated(tiny, launch):
+    driver = launch("rehearsal")
+    assert driver.process.wait() == 0, driver.output
+    assert driver.output.count("2 x cpu on 2 nodes") == driver.output.count("the same to the bit") == 2
+    assert not list(tiny.prefix.glob("_rehearsal*"))

@@ -61,13 +61,13 @@ def real_usable_bytes() -> float:
 
 def _failures(model: AnyModel, kernels: Kernels) -> list[KernelCheck]:
     """The checks that failed on any rank, since all ranks must run the same program."""
-    checks = _checked_once(model, kernels, jax.sharding.get_mesh())
+    checks = checked_once(model, kernels, jax.sharding.get_mesh())
     anywhere = on_any_rank(*(not check.ok for check in checks)) if checks else []
     return [check for check, failed in zip(checks, anywhere, strict=True) if failed]
 
 
 @functools.lru_cache(maxsize=16)
-def _checked_once(model: AnyModel, kernels: Kernels, mesh: Mesh) -> list[KernelCheck]:
+def checked_once(model: AnyModel, kernels: Kernels, mesh: Mesh) -> list[KernelCheck]:
     return check_kernels(model, kernels)
 
 

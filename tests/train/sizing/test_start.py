@@ -34,7 +34,7 @@ def test_a_run_recomputes_blocks_only_when_no_useful_microbatch_fits():
 @pytest.fixture
 def wrong_attention(monkeypatch):
     found = [KernelCheck("attention", False, "triton differs from plain by 0.5"), KernelCheck("loss", True, "")]
-    monkeypatch.setattr(start, "_checked_once", lambda *_: found)
+    monkeypatch.setattr(start, "checked_once", lambda *_: found)
     warnings = []
     return SimpleNamespace(warn=warnings.append, warnings=warnings)
 
