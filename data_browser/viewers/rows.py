@@ -1,26 +1,33 @@
 """Pages of JSON, JSON Lines, Parquet, CSV and text. None of them reads more of a file than its page needs."""
 
-import csv
+import dataclasses
 import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import IO, Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from upath import UPath
 
 from data_browser.viewers.paging import Window, take_page
 from data_browser.visit import Shown
-from marin import MarinError
+from marin.basics.delimited import BrokenRowError, Layout, find_layout, read_rows
 from marin.basics.number_checks import is_number
-from marin.data.reading.formats import BadRecord, Request, json_records
-from marin.data.reading.names import compression_of
-from marin.data.reading.streams import CHUNK_BYTES, as_text, open_bytes
+from marin.basics.text import BYTE_ORDER_MARK, INVALID, MARK_INVALID, SPREADSHEET, encoding_of
+from marin.data.reading.formats import (
+    HEADER_SEARCH_LINES,
+    BadRecord,
+    Request,
+    informed,
+    open_parquet,
+    parquet_batches,
+    records_in,
+)
+from marin.data.reading.names import ending_of
+from marin.data.reading.streams import CHUNK_BYTES, Content, open_content
 
 ROWS, LINES = 25, 500
 CELL_CHARACTERS, WHOLE_CHARACTERS = 1000, 1_000_000
@@ -50,33 +57,48 @@ class _Request(Request):
 
 
 def view_file(file: UPath, window: Window) -> Shown:
-    suffix = PurePosixPath(file.name.lower().removesuffix(compression_of(file.name) or "")).suffix
-    if suffix == ".safetensors":  # its first bytes may spell a line of text
+    """The file's format, compression and encoding are found as the steps that read corpora find them."""
+    ending = ending_of(file.name)
+    if ending == ".safetensors":  # its first bytes may spell a line of text
         return {"kind": "binary"}
-    with open_bytes(file, file.name) as stream:
-        if suffix in (".parquet", ".pq"):
-            return _parquet(stream, window)
-        if suffix in (".csv", ".tsv"):
-            return _table(enumerate(_csv_rows(stream, file.name)), window)
-        if suffix == ".json" and len(data := stream.read(INDENTED_JSON_BYTES + 1)) <= INDENTED_JSON_BYTES:
-            return _json(data, window)
-        if suffix != ".json":
-            return _table(_json_rows(stream), window) if suffix in _JSON_LINES else _text(as_text(stream, None), window)
-    with open_bytes(file, file.name) as stream:  # too large to indent, so most likely a list of records
-        return _table(_json_rows(stream), window)
+    with open_content(file, file.name) as content:
+        if content.format == "parquet":
+            return _parquet(content, window)
+        if content.format == "csv":
+            return _csv(content, ending, window)
+        if content.format is None and b"\0" in content.head and INVALID in content.start():
+            return {"kind": "binary"}  # its zero bytes may have passed for UTF-16
+        if content.format != "json":
+            return _text(content.text(None), window)
+        if ending in _JSON_LINES or _has_a_value_a_line(content):
+            return _table(_json_rows(content), window)
+        data = content.stream.read(INDENTED_JSON_BYTES + 1)
+        if len(data) <= INDENTED_JSON_BYTES:
+            return _json(data.decode(content.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK), window)
+    with open_content(file, file.name) as content:  # too large to indent, so most likely a list of records
+        return _table(_json_rows(content), window)
 
 
-def _json(data: bytes, window: Window) -> Shown:
+def _has_a_value_a_line(content: Content) -> bool:
+    """Whether the first line is a whole JSON value, and more follows."""
+    first, _, rest = content.start(CHUNK_BYTES).lstrip().partition("\n")
     try:
-        return _text(io.StringIO(json.dumps(json.loads(data), indent=2, ensure_ascii=False)), window)
+        return bool(rest.strip()) and json.loads(first, strict=False) is not None
     except (ValueError, RecursionError):
-        return _text(as_text(io.BytesIO(data), None), window) | {
+        return False
+
+
+def _json(text: str, window: Window) -> Shown:
+    try:
+        return _text(io.StringIO(json.dumps(json.loads(text), indent=2, ensure_ascii=False)), window)
+    except (ValueError, RecursionError):
+        return _text(io.StringIO(text, newline=None), window) | {
             "note": "This is not one JSON value: here is its text."
         }
 
 
 def _text(text: IO[str], window: Window) -> Shown:
-    first = text.readline(CHUNK_BYTES)
+    first = text.readline(CHUNK_BYTES).removeprefix(BYTE_ORDER_MARK)
     if "\0" in first:
         return {"kind": "binary"}
     lines = enumerate(itertools.chain([first] if first else [], _lines(text, first)))
@@ -93,33 +115,40 @@ def _lines(text: IO[str], line: str) -> Iterator[str]:
             yield line
 
 
-def _json_rows(stream: IO[bytes]) -> Iterator[tuple[int, Row]]:
-    for number, (line, record) in enumerate(json_records(stream, _Request(("value",), RECORD_BYTES))):
+def _json_rows(content: Content) -> Iterator[tuple[int, Row]]:
+    request: Request = _Request(("value",), RECORD_BYTES)
+    if not _has_a_value_a_line(content):  # if it has, a line that is an array is one row
+        request = informed(request, content, "")
+    for number, (line, record) in enumerate(records_in(content, request)):
         if isinstance(record, BadRecord):
             record = {"(unreadable)": f"Line {line:,}: {record.problem}."}
         yield number, record if isinstance(record, dict) else {"value": record}
 
 
-def _csv_rows(stream: IO[bytes], name: str) -> Iterator[Row]:
-    """The first row is the header, and the delimiter is the one that the first lines have most of."""
-    text = as_text(stream, "")
-    csv.field_size_limit(max(RECORD_BYTES, csv.field_size_limit()))
-    lines = iter(lambda: text.readline(RECORD_BYTES), "")
-    head = list(itertools.islice(lines, 5))
-    delimiter = max(",;\t|", key=lambda mark: sorted(line.count(mark) for line in head)[len(head) // 2 :])
-    reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter)
+def _csv(content: Content, ending: str, window: Window) -> Shown:
+    content = dataclasses.replace(content, encoding=encoding_of(content.head, SPREADSHEET))
+    head = content.start(CHUNK_BYTES)
+    layout = find_layout(head, is_tsv=ending == ".tsv", header_within=HEADER_SEARCH_LINES)
+    if layout is None:
+        return _text(content.text(None), window)
+    titles = " ".join(" ".join(itertools.islice(io.StringIO(head, newline=""), layout.header_line - 1)).split())
+    note = {"note": f"Above the header: {titles[:CELL_CHARACTERS]}"} if titles else {}
+    return _table(enumerate(_csv_rows(content.text(""), layout)), window) | note
+
+
+def _csv_rows(text: IO[str], layout: Layout) -> Iterator[Row]:
+    counts = Counter(layout.header)
+    names = [name if name and counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(layout.header, 1)]
     try:
-        rows = filter(any, reader)
-        header = next(rows, [])
-        names = [name if name and header.count(name) == 1 else f"{name} ({at})" for at, name in enumerate(header, 1)]
-        for row in rows:
-            yield {names[at] if at < len(names) else f"({at + 1})": cell for at, cell in enumerate(row)}
-    except csv.Error as error:
-        raise MarinError(f"Line {reader.line_num:,} of {name} is not valid CSV: {error}.") from None
+        for _, row in read_rows(iter(lambda: text.readline(RECORD_BYTES + 1), ""), layout, RECORD_BYTES):
+            if any(row):
+                yield {names[at] if at < len(names) else f"({at + 1})": cell for at, cell in enumerate(row)}
+    except BrokenRowError as error:
+        yield {"(unreadable)": f"Line {error.line:,}: {error.problem}. Download the file to see the rest."}
 
 
-def _parquet(stream: IO[bytes], window: Window) -> Shown:
-    file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False)
+def _parquet(content: Content, window: Window) -> Shown:
+    file = open_parquet(content)
 
     def rows() -> Iterator[tuple[int, Row]]:
         first, columns = 0, file.schema_arrow.names[:MOST_COLUMNS]
@@ -128,16 +157,12 @@ def _parquet(stream: IO[bytes], window: Window) -> Shown:
             if first + group.num_rows <= window.start:
                 first += group.num_rows
                 continue
-            at_once = min(256, max(1, CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1)))
-            for batch in file.iter_batches(at_once, [number], columns, use_threads=False):
+            for batch in parquet_batches(file, number, columns, most_rows=256):
                 if first + batch.num_rows > window.start:
                     yield from enumerate(batch.to_pylist(), first)
                 first += batch.num_rows
 
-    try:
-        table = _table(rows(), window)
-    except pa.ArrowException as error:
-        raise MarinError(f"This Parquet file cannot be read: {error}") from None
+    table = _table(rows(), window)
     wide = len(file.schema_arrow.names) > MOST_COLUMNS
     return table | {"total": file.metadata.num_rows, "more_columns": wide}
 

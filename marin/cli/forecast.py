@@ -37,6 +37,7 @@ def add_ladder_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--column", action="append", default=[], metavar="FIELD=HEADING", help="the table's heading, as loss=eval/loss"
     )
+    parser.add_argument("--encoding", help="of the table, if it is neither Unicode nor Windows-1252, as cp1251")
     parser.add_argument(
         "--set",
         action="append",
@@ -75,7 +76,7 @@ def forecast(arguments: argparse.Namespace) -> int:
 
 
 def number(flag: str, text: str) -> float:
-    from marin.scaling.quantities import parse_quantity
+    from marin.basics.number_text import parse_quantity
 
     try:
         return parse_quantity(text)
@@ -107,7 +108,7 @@ def table_options(arguments: argparse.Namespace) -> TableOptions:
         if not (run and value):
             raise MarinError(f"--set {setting!r} is not RUN:FIELD=N. Write it like small:params=60M.")
         values.setdefault(run, {})[field] = number("--set", value)
-    return TableOptions(columns, values)
+    return TableOptions(columns, values, arguments.encoding)
 
 
 def interval(estimate: Estimate) -> str:

@@ -1,25 +1,32 @@
 """What a corpus is made of: the Python form of a data file."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from marin import Input
+from marin.basics.text import checked_encoding
+from marin.data.reading.names import FORMATS, TASK_FORMATS
 from marin.data.selection import EVERYTHING, check_weights, parse_selector
+from marin.data.settings import BOOLEANS, as_mapping, convert_fields, converted, converted_settings, is_path
 from marin.data.tasks.shapes import AUTO, HARNESS, check_shape
 from marin.data.tasks.template import Template
 from marin.errors import MarinError
+from marin.markers import added
 
-FORMATS = ("json", "parquet", "csv", "text")
-TASK_FORMATS = ("json", "parquet")
+GROUPS = ("sources", "eval", "extra_eval")
 PHASES = ("pretrain", "midtrain")
 PHASE_TITLES = {"pretrain": "Pretraining", "midtrain": "Midtraining"}
 MEGABYTE = 1_000_000
 MAX_TOPICS = 1000
 # A name becomes a folder in the store and a word in a mixture key.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_TRAINING_SETTINGS = ("midtrain_only", "curate", "score_field")
+_TASK_SETTINGS = ("task", "template", "shots", "examples", "letters", "seed")
+_FILE_SETTINGS = ("url", "format", "encoding")
 
 type Classifier = Callable[[list[str]], Sequence[float]]
 type Embedder = Callable[[list[str]], Any]
@@ -43,7 +50,7 @@ def check_set_name(name: str) -> None:
 class Source:
     """Files of documents, and how to read them."""
 
-    url: str
+    url: str | os.PathLike[str]
     _: KW_ONLY
     text_field: str = "text"
     score_field: str | None = None
@@ -54,13 +61,19 @@ class Source:
     max_bad_records: int = 0
     max_document_megabytes: float = 16.0
     tokens: float | None = None  # the publisher's figure, for the plan
-    special_tokens: bool = False  # a special token's spelling becomes that token, as rendered chat needs
+    special_tokens: bool = added(False)  # a special token's spelling becomes that token, as rendered chat needs
+    encoding: str | None = added(None)  # left out, the files' first bytes decide among the forms of Unicode
+    delimiter: str | None = added(None)  # of CSV
+    quoted: bool | None = added(None)  # whether quotation marks in CSV enclose cells, or are plain text
 
     def __post_init__(self) -> None:
-        if not self.url.strip():
-            raise MarinError("`url` is empty. Give a file, a folder or a pattern such as web/*.jsonl.gz.")
-        if self.format not in (None, *FORMATS):
-            raise MarinError(f"`format` is {self.format!r}, and must be one of: {', '.join(FORMATS)}.")
+        _check_files(self, FORMATS, "`format`")
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
+            raise MarinError(
+                f"`delimiter` is {self.delimiter[:40]!r}, and must be `tab`, or one character such as ';'."
+            )
         require_range("max_bad_records", self.max_bad_records, 0)
         require_range("max_document_megabytes", self.max_document_megabytes, 0.001, 256)
         require_range("tokens", self.tokens, 1, 1e18)
@@ -77,26 +90,31 @@ class ReadConfig:
     max_bad_records: int
     max_document_megabytes: float
     shard_megabytes: float
+    encoding: str | None = added(None)
+    delimiter: str | None = added(None)
+    quoted: bool | None = added(None)
 
 
 @dataclass(frozen=True)
 class Task:
     """Files of multiple-choice or cloze items, and how to ask them."""
 
-    url: str
+    url: str | os.PathLike[str]
     _: KW_ONLY
     shape: str = AUTO  # `task` in a data file
-    template: Template | Mapping[str, Any] | None = None  # the wording of a set that has no named shape
+    template: Template | Mapping[str, Any] | None = added(None)  # the wording of a set that has no named shape
     shots: int = 0  # solved examples before each item
-    examples: str | None = None  # the files that those come from; left out, the task's other items
+    examples: str | os.PathLike[str] | None = None  # the files that those come from; left out, the task's other items
     letters: bool = False  # list the choices, and score their letters
     seed: int = 0  # of the draw of examples
     format: str | None = None
     pin: str | None = None
+    encoding: str | None = added(None)
 
     def __post_init__(self) -> None:
-        if not self.url.strip():
-            raise MarinError("`url` is empty. Give a file, a folder or a pattern such as mmlu/*.jsonl.")
+        _check_files(self, TASK_FORMATS, "a task's `format`")
+        shape = self.shape.lower()
+        object.__setattr__(self, "shape", AUTO if BOOLEANS.get(shape) or not shape else shape)
         check_shape(self.shape)
         if self.template is not None:
             object.__setattr__(self, "template", Template.of(self.template))
@@ -104,11 +122,21 @@ class Task:
                 raise MarinError(f"a `template` takes the place of the shape {self.shape}. Remove one of them.")
         if self.letters and self.shape.startswith(HARNESS):
             raise MarinError(f"`letters` would change the wording of {self.shape}. Remove it, or set `task: {AUTO}`.")
-        if self.format not in (None, *TASK_FORMATS):
-            raise MarinError(f"a task's `format` is {self.format!r}, and must be one of: {', '.join(TASK_FORMATS)}.")
         require_range("shots", self.shots, 0, 1000)
         if self.examples and not self.shots:
             raise MarinError("`examples` are given, but none would be shown. Say how many with `shots`.")
+
+
+def _check_files(origin: Source | Task, formats: tuple[str, ...], format_setting: str) -> None:
+    if isinstance(origin.url, Input):
+        raise MarinError("`url` is a step's output. Run that step first, and give the path of its files.")
+    convert_fields(origin)
+    if not str(origin.url).strip():
+        raise MarinError("`url` is empty. Give a file, a folder or a pattern such as web/*.jsonl.gz.")
+    if origin.format not in (None, *formats):
+        raise MarinError(f"{format_setting} is {origin.format!r}, and must be one of: {', '.join(formats)}.")
+    if origin.encoding is not None:
+        object.__setattr__(origin, "encoding", checked_encoding(origin.encoding))
 
 
 @dataclass(frozen=True)
@@ -123,7 +151,10 @@ class InstalledText:
 
 @dataclass(frozen=True)
 class DataSpec:
-    """Sources, evaluation sets and mixtures. Of two duplicates, the one in the earlier source is kept."""
+    """Sources, evaluation sets and mixtures. Of two duplicates, the one in the earlier source is kept.
+
+    In the place of a `Source` or a `Task`, it takes what a data file does: a path, or a mapping of settings.
+    """
 
     sources: Mapping[str, Source | InstalledText]
     _: KW_ONLY
@@ -142,8 +173,9 @@ class DataSpec:
     shard_megabytes: float = 32.0
 
     def __post_init__(self) -> None:
-        for name in (*self.sources, *self.eval, *self.extra_eval):
-            check_set_name(name)
+        self._convert()
+        if not self.sources:
+            raise MarinError("`sources` is missing. List the corpus's files, as `sources: {web: {url: web/*.jsonl}}`.")
         if not sources_of(self, "pretrain"):
             raise MarinError("`sources` needs at least one source that is not `midtrain_only`.")
         held_out = self.sources if holds_out(self) else {}
@@ -163,12 +195,60 @@ class DataSpec:
         for phase, weights in self.mixture.items():
             check_mixture(self, phase, weights, self.topics)
 
+    def _convert(self) -> None:
+        for model in ("tokenizer", "embedding"):  # a folder must not pass for a name on the hub
+            if isinstance(place := getattr(self, model), os.PathLike) or (isinstance(place, str) and place[:1] == "~"):
+                object.__setattr__(self, model, os.path.abspath(os.path.expanduser(place)))
+        convert_fields(self)
+        for group in GROUPS:
+            entries = as_mapping(getattr(self, group), f"`{group}`")
+            object.__setattr__(self, group, {name: origin_of(entry, group, name) for name, entry in entries.items()})
+        mixture = {
+            phase: {
+                key: converted(weight, float, f"mixture.{phase}.{key}")
+                for key, weight in as_mapping(weights, f"`mixture.{phase}`").items()
+            }
+            for phase, weights in as_mapping(self.mixture, "`mixture`", PHASES).items()
+            if weights is not None
+        }
+        object.__setattr__(self, "mixture", mixture)
+
     def with_mixture(
         self, *, pretrain: Mapping[str, float] | None = None, midtrain: Mapping[str, float] | None = None
     ) -> "DataSpec":
         """This spec with other weights for one phase or both."""
         changed = {phase: weights for phase, weights in zip(PHASES, (pretrain, midtrain), strict=True) if weights}
         return dataclasses.replace(self, mixture={**self.mixture, **changed})
+
+
+def origin_of(entry: Any, group: str, name: str) -> Source | Task | InstalledText:
+    """What the entry `name` of `sources`, `eval` or `extra_eval` stands for."""
+    check_set_name(name)
+    where, is_training = f"{group}.{name}", group == "sources"
+    if isinstance(entry, Task) and is_training:
+        raise MarinError(f"`{where}` is a task, which is scored and never trained on. Move it to `eval`.")
+    if isinstance(entry, Source | Task | InstalledText):
+        return entry
+    known = [each.name for each in dataclasses.fields(Source) if is_training or each.name not in _TRAINING_SETTINGS]
+    known += () if is_training else _TASK_SETTINGS
+    given = {"url": entry} if isinstance(entry, str) or is_path(entry) else as_mapping(entry, f"`{where}`", known)
+    kind: type[Source | Task] = Task if given.keys() & _TASK_SETTINGS else Source
+    if kind is Task:
+        as_mapping(given, f"`{where}` is a task, and", (*_FILE_SETTINGS, *_TASK_SETTINGS, "pin"))
+        given["shape"] = converted(given.pop("task", None) or AUTO, str, f"{where}.task")
+    settings = converted_settings(kind, given, where)
+    if not settings.get("url", "").strip():
+        raise MarinError(f"`{where}` has no `url`. Give a file, a folder or a pattern such as web/*.jsonl.gz.")
+    try:
+        origin = kind(**settings)
+        # Which steps there are depends on this, so it cannot wait for the step that reads the files.
+        if not is_training and kind is Source and settings.keys() <= set(_FILE_SETTINGS):
+            from marin.data.tasks.files import holds_task
+
+            return Task(**settings) if holds_task(settings["url"], origin.format, origin.encoding) else origin
+        return origin
+    except MarinError as error:
+        raise MarinError(f"in `{where}`, {error}") from None
 
 
 def default_data(megabytes: float = 32) -> DataSpec:

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from marin.basics.number_text import parse_quantity
 from marin.errors import MarinError
 from marin.scaling.curves import HEALTH_FIGURES, Curve, Point
-from marin.scaling.quantities import parse_quantity, short_count
+from marin.scaling.quantities import short_count
 from marin.scaling.results import Target
 from marin.scaling.tables import Row, csv_text, read_rows
 
@@ -25,15 +26,24 @@ _GIVE_A_UNIT = "Give the full count, or add its unit, as in 160M or 48B"
 _ROUNDING = 0.02  # how far a run's figures may disagree: tables round them, and runs overshoot by a batch
 _SUMMARY_ROWS = ("total", "totals", "grandtotal", "sum", "average", "mean")
 _UNFINISHED = ("crashed", "failed", "killed", "preempted", "running")  # the states that W&B gives such runs
-_ABSENT = ("-", "n/a", "na", "null", "none")
+# How people, spreadsheets, R, pandas, databases and scripts write that there is no value.
+_ABSENT = (
+    *("-", "--", "\u2013", "\u2014", "\u2212", ".", "?", "n/a", "n.a.", "na", "#n/a", "#na", "<na>", "\\n"),
+    *("null", "none", "nil", "missing", "undefined"),
+)
+_NAN = ("nan", "-nan", "+nan")
 
 
 @dataclass(frozen=True)
 class TableOptions:
-    """`columns` has the file's heading for a field, and `values` a run's `params` or `total_tokens`."""
+    """`columns` has the file's heading for a field, and `values` a run's `params` or `total_tokens`.
+
+    `encoding` is for a file that is neither in a form of Unicode nor in Windows-1252.
+    """
 
     columns: Mapping[str, str] = field(default_factory=dict)
     values: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         for names, known in [(self.columns, _READ_FIELDS), *((values, RUN_FIELDS) for values in self.values.values())]:
@@ -54,7 +64,7 @@ class Table:
 
 
 def read_table(path: str, options: TableOptions | None = None, without: Curve | None = None) -> Table:
-    """Read a ladder, `without` the run to forecast, under whatever name the table has it."""
+    """Read a ladder. `without` is the run to forecast, which is left out under whatever name the table has it."""
     name = without.run if without else None
     options = options or TableOptions()
     reader = _Reader(path, options, required=() if options.values else ("params",))
@@ -102,7 +112,15 @@ def _same_run(first: Curve, second: Curve) -> bool:
 
 
 def _has(row: Row, name: str) -> bool:
-    return name in row.cells and row.cells[name].casefold() not in _ABSENT
+    return name in row.cells and row.cells[name].casefold() not in _ABSENT and not _is_nan(row, name)
+
+
+def _is_nan(row: Row, name: str) -> bool:
+    return row.cells.get(name, "").casefold() in _NAN
+
+
+def _state(row: Row) -> str:
+    return row.cells["state"].casefold() if _has(row, "state") else ""
 
 
 def _name_key(name: str) -> str:
@@ -118,7 +136,9 @@ class _Reader:
         self.path, self.options, self.defaults = path, options, defaults or {}
         self.notes: list[str] = []
         columns = {name: name for name in _READ_FIELDS} | dict(options.columns)
-        rows = read_rows(path, columns, list(dict.fromkeys(["loss", "tokens", *required, *options.columns])))
+        rows = read_rows(
+            path, columns, list(dict.fromkeys(["loss", "tokens", *required, *options.columns])), options.encoding
+        )
         evaluated = [row for row in rows if _has(row, "loss")]
         if not evaluated:
             raise MarinError(f"{path} has a header, but no row with a loss.")
@@ -133,7 +153,34 @@ class _Reader:
             if (key := _name_key(name)) in _SUMMARY_ROWS:
                 self.notes.append(f"Row {row.number}, {name!r}, was skipped as a spreadsheet's summary.")
             else:
-                self.runs.setdefault(spellings.setdefault(key, name), []).append(row)
+                self.runs.setdefault(run := spellings.setdefault(key, name), []).append(row)
+                if run != name:
+                    self.notes.append(f"{name!r} is taken to be the run {run!r}.")
+        self._refuse_divergence([row for row in rows if _is_nan(row, "loss")], rows)
+        self.runs = {run: self._without_unfinished_namesakes(run, rows) for run, rows in self.runs.items()}
+
+    def _refuse_divergence(self, nans: list[Row], rows: list[Row]) -> None:
+        """pandas writes NaN where there was no evaluation, and so does a run that diverged.
+
+        Skipping the second kind would make the run seem to have finished early, and well. So a loss of NaN counts as
+        missing only in a run that did not finish, or where the table shows that it writes missing values so.
+        """
+        nans = [row for row in nans if _state(row) not in _UNFINISHED]
+        if not nans or any(_is_nan(row, name) for row in rows if _has(row, "loss") for name in row.cells):
+            return
+        reached = {_name_key(run): max(self._required(row, "tokens") for row in own) for run, own in self.runs.items()}
+        if not any((self._number(row, "tokens") or 0) <= reached.get(_name_key(self._run_of(row)), -1) for row in nans):
+            problem = "is not a number. If the run diverged, remove it. If this row is no evaluation, empty the cell"
+            raise self._error(nans[0], "loss", problem)
+
+    def _without_unfinished_namesakes(self, run: str, rows: list[Row]) -> list[Row]:
+        """W&B lets a run that is launched again keep its name, and exports both."""
+        unfinished = [row for row in rows if _state(row) in _UNFINISHED]
+        if not unfinished or all(_state(row) in ("", *_UNFINISHED) for row in rows):
+            return rows
+        first = unfinished[0]
+        self.notes.append(f"{run} has a namesake whose state is {_state(first)}. Only the finished run is used.")
+        return [row for row in rows if _state(row) not in _UNFINISHED]
 
     @property
     def names(self) -> str:
@@ -168,7 +215,7 @@ class _Reader:
             )
         if budget is None:
             budget = max(by_tokens, default=0)
-            if (state := rows[-1].cells.get("state", "").casefold()) in _UNFINISHED:
+            if (state := _state(by_tokens.get(budget, rows[-1]))) in _UNFINISHED:
                 self.notes.append(f"{run} is left out: its state is {state}, and it has no total_tokens.")
                 by_tokens.clear()
             elif len(by_tokens) > 1:

@@ -5,29 +5,27 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
-import itertools
 import json
-import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from marin.basics import delimited
 from marin.basics.formatting import printable
+from marin.basics.text import BYTE_ORDER_MARK, SPREADSHEET, checked_encoding, decoded, encoding_of
 from marin.errors import MarinError
 from marin.executor.store.storage import to_path
 
 MAX_TABLE_BYTES = 64 * 2**20
 MAX_TITLE_ROWS = 50
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Excel's "CSV UTF-8", "Unicode Text" and plain "CSV"
-_DELIMITERS = ",;\t|"
-# Fences and comments. They are blanked, so that rows keep their numbers. A row may start with # too, as in `#3,60M`.
+# Markdown's fences and comments are blanked, so that rows keep their numbers. `#3,60M` is a row, by its delimiter.
 _REMARK = re.compile(r"^(?:```|//|#(?![^\r\n]*[,;\t|]))[^\r\n]*", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\[\s*)?\{")
-_CHART_COLUMN = re.compile(r"(?P<run>.+) - (?P<metric>.+)")
 
-type _Line = tuple[int, list[str]]  # a row's number in the file, and its cells
+type _Cells = tuple[int, dict[int, str]]  # a row's number in the file, and its cells that are not empty, by column
+type _View = dict[str, int]  # the column of each field
 
 
 class MissingColumnError(MarinError):
@@ -43,37 +41,31 @@ class Row:
     headings: Mapping[str, str]
 
 
-def read_rows(path: str, columns: Mapping[str, str], required: Sequence[str]) -> list[Row]:
+def read_rows(path: str, columns: Mapping[str, str], required: Sequence[str], encoding: str | None = None) -> list[Row]:
     """The rows of a table. `columns` gives the heading to look for, by field.
 
-    A heading that is given for another field no longer counts for its namesake, unless that is `required`.
+    With `tokens=total_tokens`, that column does not also count as the field `total_tokens`, unless that is `required`.
     """
     taken = {_simplified(heading) for field, heading in columns.items() if field in required}
     columns = {field: name for field, name in columns.items() if field in required or _simplified(name) not in taken}
-    text = _REMARK.sub("", read_text(path))
-    if not text.strip():
-        raise MarinError(f"{path} is empty. It needs a header, and a row for each evaluation.")
-    layouts = [_json_layout(text, path)] if _JSON_START.match(text) else _delimited_layouts(text, path)
-    closest: tuple[int, list[str]] = (-1, [])
-    for lines in layouts:
-        for _, header in itertools.islice(lines, MAX_TITLE_ROWS):
-            views = _views(header, columns, path)
-            found = {field for _, view in views for field in view}
-            if found.issuperset(required):
-                return list(_rows(lines, header, views, path))
-            closest = max(closest, (len(found) * 1000 + len(header), header))
-    found = {field for _, view in _views(closest[1], columns, path) for field in view}
-    missing = [field for field in required if field not in found]
-    listed = ", ".join(repr(heading[:40]) for heading in closest[1][:30]) or "none"
-    raise MissingColumnError(
-        f"{path} has no column {' and no '.join(repr(columns[field]) for field in missing)}. Its columns: {listed}. "
-        f"Rename one, or name it with --column {missing[0]}=HEADING."
-    )
+    fields: dict[str, list[str]] = {}
+    for field, heading in columns.items():
+        fields.setdefault(_simplified(heading), []).append(field)
+    text = _REMARK.sub("", read_text(path, encoding))
+    header, rows = _json_table(text, path) if _JSON_START.match(text) else _delimited_table(text, path, fields)
+    views = _views(header, fields, path)
+    found = {field for view in views.values() for field in view}
+    if missing := [field for field in required if field not in found]:
+        listed = ", ".join(repr(heading[:40]) for heading in header[:30]) or "none"
+        raise MissingColumnError(
+            f"{path} has no column {' and no '.join(repr(columns[field]) for field in missing)}. Its columns: "
+            f"{listed}. Rename one, or name it with --column {missing[0]}=HEADING."
+        )
+    return list(_rows(rows, header, views))
 
 
-def read_text(path: str) -> str:
-    from charset_normalizer import from_bytes
-
+def read_text(path: str, encoding: str | None = None) -> str:
+    """The text of a file, a URL or `-`. An encoding other than UTF-8 that was not given is named on stderr."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else to_path(path).open("rb") as file:
             content = file.read(MAX_TABLE_BYTES + 1)
@@ -81,11 +73,11 @@ def read_text(path: str) -> str:
         raise MarinError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     if len(content) > MAX_TABLE_BYTES:
         raise MarinError(f"{path} is over {MAX_TABLE_BYTES >> 20} MiB. Keep only the rows that hold evaluations.")
-    # The default threshold takes a table's many separators for a wrong encoding.
-    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
-    if text is None or "\0" in str(text):
-        raise MarinError(f"{path} is not a text file. Save it as 'CSV UTF-8', or as JSON Lines.")
-    return str(text)
+    chosen = checked_encoding(encoding) if encoding else encoding_of(content, SPREADSHEET)
+    text = decoded(content, chosen, path, "Save it as 'CSV UTF-8' or as JSON Lines, or name its --encoding.")
+    if not encoding and chosen != "utf-8" and text.encode() != content:
+        print(f"Reading {path} as {chosen}. If it is in another encoding, give --encoding.", file=sys.stderr)
+    return text
 
 
 def csv_text(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
@@ -101,22 +93,40 @@ def csv_text(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
     return text.getvalue()
 
 
-def _delimited_layouts(text: str, path: str) -> list[Iterator[_Line]]:
-    def lines(delimiter: str) -> Iterator[_Line]:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _delimited_table(text: str, path: str, fields: Mapping[str, list[str]]) -> tuple[Sequence[str], Iterator[_Cells]]:
+    layout = delimited.find_layout(
+        text,
+        is_tsv=path.lower().endswith(".tsv"),
+        header_within=MAX_TITLE_ROWS + 1,
+        names_in=lambda cells: len({field for cell in cells for field in _named_by(cell.strip(), fields)[1]}),
+    )
+    if layout is None:
+        raise MarinError(f"{path} is empty. It needs a header, and a row for each evaluation.")
+    header = layout.header
+    width = max((column for column, heading in enumerate(header, 1) if heading), default=0)
+
+    def rows() -> Iterator[_Cells]:
         try:
-            for cells in reader:
-                cells = [cell.strip() for cell in cells]
-                if any(cells):
-                    yield reader.line_num, cells
-        except csv.Error as error:
-            raise MarinError(f"{path}, row {reader.line_num}: {error}. Is a quotation mark left open?") from None
+            for number, cells in delimited.read_rows(io.StringIO(text, newline=""), layout, len(text), lenient=True):
+                is_comment = len(cells) < width and "".join(cells[:1]).startswith("#")
+                if not any(cells) or is_comment or (cells[0].lstrip(BYTE_ORDER_MARK), *cells[1:]) == header:
+                    continue
+                if any(cells[len(header) :]) or len(cells) < width:
+                    raise MarinError(
+                        f"{path}, row {number} has {len(cells)} cells where the header has {width}. "
+                        "Complete the row, or put quotation marks around a value that holds the separator."
+                    )
+                yield number, {column: cell for column, cell in enumerate(cells) if cell}
+        except delimited.BrokenRowError as error:
+            raise MarinError(
+                f"{path}, row {error.line}: {error.problem}. Close or remove the open quotation mark."
+            ) from None
 
-    return [lines(delimiter) for delimiter in _DELIMITERS]
+    return header, rows()
 
 
-def _json_layout(text: str, path: str) -> Iterator[_Line]:
-    """JSON Lines, or one array of objects, whose rows are then its items."""
+def _json_table(text: str, path: str) -> tuple[Sequence[str], Iterator[_Cells]]:
+    """JSON Lines, or one array of objects. The header is every key that any of them has."""
     # Numbers stay text, so that one parser judges the numbers of every format.
     parse = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
     is_array = text.lstrip().startswith("[")
@@ -124,57 +134,52 @@ def _json_layout(text: str, path: str) -> Iterator[_Line]:
         items: Iterable[Any] = parse(text) if is_array else io.StringIO(text, newline=None)
     except (ValueError, RecursionError) as error:
         raise MarinError(f"{path} is not valid JSON: {error}.") from None
-    records = {}
+    columns: dict[str, int] = {}
+    rows = []
     for number, item in enumerate(items, start=1):
         try:
             if is_array or item.strip():
-                records[number] = dict((item if is_array else parse(item)).items())
+                values = (item if is_array else parse(item)).items()
+                cells = {
+                    columns.setdefault(key, len(columns)): "" if x is None else str(x).strip() for key, x in values
+                }
+                rows.append((number, {column: cell for column, cell in cells.items() if cell}))
         except (ValueError, AttributeError, RecursionError):
             raise MarinError(f"{path}, row {number} is not a JSON object. Give one object for each row.") from None
-    header = list(dict.fromkeys(key for record in records.values() for key in record))
-    yield 0, header
-    for number, record in records.items():
-        yield number, ["" if record.get(key) is None else str(record[key]).strip() for key in header]
+    return list(columns), iter(rows)
 
 
-def _views(header: list[str], columns: Mapping[str, str], path: str) -> list[tuple[str | None, dict[str, int]]]:
-    """Where each field is: one view of the row, or one for each run where headings read `<run> - <metric>`."""
-    fields: dict[str, list[str]] = {}
-    for field, heading in columns.items():
-        fields.setdefault(_simplified(heading), []).append(field)
-    shared: dict[str, int] = {}
-    by_run: dict[str, dict[str, int]] = {}
-    for index, heading in enumerate(header):
-        view, named = shared, fields.get(_simplified(heading), [])
-        chart = _CHART_COLUMN.fullmatch(heading)
-        if not named and chart and (named := fields.get(_simplified(chart["metric"]), [])):
-            view = by_run.setdefault(chart["run"], {})
+def _named_by(heading: str, fields: Mapping[str, list[str]]) -> tuple[str | None, list[str]]:
+    """The fields in a column, and its run if the heading reads `<run> - <metric>`, as in the export of a W&B chart."""
+    if named := fields.get(_simplified(heading)):
+        return None, named
+    run, _, metric = heading.rpartition(" - ")
+    return run or None, fields.get(_simplified(metric), []) if run else []
+
+
+def _views(header: Sequence[str], fields: Mapping[str, list[str]], path: str) -> dict[str | None, _View]:
+    """Where each field is: for each run that has columns of its own, or else once, under None."""
+    views: dict[str | None, _View] = {None: {}}
+    for column, heading in enumerate(header):
+        run, named = _named_by(heading, fields)
         for field in named:
-            if field in view:
-                raise MarinError(f"{path}: columns {view[field] + 1} and {index + 1} are both {heading!r}. Remove one.")
-            view[field] = index
-    return [(run, shared | view) for run, view in by_run.items()] or [(None, shared)]
+            if (first := views.setdefault(run, {}).setdefault(field, column)) != column:
+                raise MarinError(f"{path}: columns {first + 1} and {column + 1} are both {heading!r}. Remove one.")
+    shared = views.pop(None)
+    return {run: shared | view for run, view in views.items()} or {None: shared}
 
 
-def _rows(
-    lines: Iterator[_Line], header: list[str], views: list[tuple[str | None, dict[str, int]]], path: str
-) -> Iterator[Row]:
-    headings = [{field: header[index] for field, index in view.items()} for _, view in views]
-    width = max(index for index, heading in enumerate(header) if heading) + 1
-    for number, cells in lines:
-        if cells == header or (cells[0].startswith("#") and len(cells) < width):
-            continue
-        if any(cells[len(header) :]) or len(cells) < width:
-            raise MarinError(
-                f"{path}, row {number} has {len(cells)} cells where the header has {width}. "
-                "Complete the row, or put quotation marks around a value that holds the separator."
-            )
-        for (run, view), names in zip(views, headings, strict=True):
-            values = {field: cells[index] for field, index in view.items() if cells[index]}
-            if run is None:
-                yield Row(number, values, names)
-            elif "loss" in values:  # A chart's export has a row for each position of any of its runs.
-                yield Row(number, {"run": run} | values, names)
+def _rows(rows: Iterator[_Cells], header: Sequence[str], views: Mapping[str | None, _View]) -> Iterator[Row]:
+    """Takes time in proportion to the cells that are filled, however wide the table is."""
+    headings = {run: {field: header[column] for field, column in view.items()} for run, view in views.items()}
+    runs_by_loss: dict[int | None, list[str | None]] = {}
+    for run, view in views.items():
+        runs_by_loss.setdefault(view.get("loss"), []).append(run)
+    for number, cells in rows:
+        # A chart's export has a row for each position of any of its runs, so a run is in those that have its loss.
+        for run in [None] if None in views else (run for column in cells for run in runs_by_loss.get(column, ())):
+            values = {field: cells[column] for field, column in views[run].items() if column in cells}
+            yield Row(number, values if run is None else {"run": run} | values, headings[run])
 
 
 def _simplified(heading: str) -> str:

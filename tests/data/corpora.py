@@ -1,7 +1,11 @@
 """Small made-up corpora, and short ways to run the data steps on them."""
 
+import io
 import json
 import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from marin import run_steps
 from marin.data import Source, read
@@ -45,3 +49,18 @@ def read_source(folder, url, shard_megabytes=32.0, **settings):
 
 def texts_of(result):
     return [text.decode() for shard in list_shards(result) for batch in read_batches(shard) for text in batch.texts]
+
+
+def read_file(folder, name, content, **settings):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_source(folder, folder / name, **settings)
+
+
+def as_parquet(records, **options):
+    buffer = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(records), buffer, **options)
+    return buffer.getvalue()
+
+
+def logs_in(folder):
+    return "".join(log.read_text() for log in sorted((folder / "store").rglob("*.log")))

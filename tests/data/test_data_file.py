@@ -1,9 +1,10 @@
 from pathlib import Path
 
 import pytest
+from upath import UPath
 
 from marin import MarinError
-from marin.data import Source, load_data_file, mix, prepare
+from marin.data import DataSpec, Source, Task, load_data_file, mix, prepare
 
 EXAMPLE = """
 tokenizer: openai-community/gpt2
@@ -61,6 +62,14 @@ def test_a_data_file_means_what_it_says(tmp_path, encoding):
         ("midtrain:", "anneal:", "unknown setting 'anneal'"),
         ("wiki.jsonl", "[a.jsonl, b.jsonl]", "`eval.wiki` must consist of"),
         ("vocab_size: 50257", "topics: 0", "`topics` is 0, and must be between 1 and 1,000"),
+        ("vocab_size: 50257", "topics: !!int x", "`topics` is 'x', and must be a whole number"),
+        ("vocab_size: 50257", "topics: " + "9" * 5000, "must be a whole number"),
+        ("vocab_size: 50257", "[a]: 1", "line 3 has a list or a mapping where a name belongs"),
+        ("vocab_size: 50257", "<<: 1", "`<<` takes a mapping"),
+        ("math.jsonl", r'"a\0b"', "line 7 has a NUL"),
+        ("math.jsonl", r'"\U99999999"', "not valid YAML"),
+        ("curate: false", "encoding: zip", "`encoding` is 'zip'"),
+        ("curate: false", "delimiter: ab", "`delimiter` is 'ab'"),
         (EXAMPLE, "", "`sources` is missing"),
         (EXAMPLE, "[" * 5000, "nested too deeply"),
     ],
@@ -69,6 +78,50 @@ def test_a_data_file_means_what_it_says(tmp_path, encoding):
 def test_a_mistake_is_named_before_anything_runs(tmp_path, old, new, message):
     with pytest.raises(MarinError, match=f"data.yaml.*{message}"):
         load(tmp_path, EXAMPLE.replace(old, new))
+
+
+def test_settings_can_be_shared_and_any_word_is_a_name(tmp_path):
+    spec = load(tmp_path, "sources:\n a: &a {url: a, text_field: body, pin: 1}\n null: {<<: *a, url: b, pin: ~}")
+    assert spec.sources["null"] == Source(tmp_path / "b", text_field="body")
+
+
+def test_python_takes_what_a_data_file_does(tmp_path):
+    spec = DataSpec(
+        {
+            "web": tmp_path / "web/*.jsonl.gz",
+            "no": {"url": UPath("gs://bucket/code/*.parquet"), "text_field": "content", "pin": 2026},
+            "math": Source(tmp_path / "math.jsonl", midtrain_only=True, curate="false", text_field=None),
+        },
+        eval={"wiki": f"{tmp_path}/wiki.jsonl"},
+        extra_eval=None,
+        mixture={"pretrain": {"web": 0.8, "no": "1e-6"}, "midtrain": {"web quality=4-5": 0.4, "math": 2}},
+        tokenizer="openai-community/gpt2",
+        vocab_size=50257.0,
+    )
+    assert spec == load(tmp_path, EXAMPLE)
+
+    quiz = tmp_path / "quiz.jsonl"
+    quiz.write_text('{"question": "What floats?", "choices": ["cork", "iron"], "answer": 0}')
+    sets = {"found": quiz, "said": {"url": quiz, "task": True, "shots": 1, "examples": quiz}}
+    spec = DataSpec({"a": "a.jsonl"}, eval=sets, tokenizer=Path("mine"))
+    assert spec.eval == {"found": Task(str(quiz)), "said": Task(str(quiz), shots=1, examples=str(quiz))}
+    assert spec.tokenizer == str(Path.cwd() / "mine")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Source(["a", "b"]), "`url` must be one value"),
+        (lambda: Source(None), "`url` must be one value"),
+        (lambda: Source("a", max_bad_records=1.5), "`max_bad_records` is 1.5, and must be a whole number"),
+        (lambda: DataSpec(["a.jsonl"]), "`sources` must consist of"),
+        (lambda: DataSpec({"a": {"url": "a", "textfield": "b"}}), "Did you mean `text_field`"),
+        (lambda: DataSpec({"a": Task("a")}), "`sources.a` is a task"),
+    ],
+)
+def test_a_mistake_in_python_is_named_too(make, message):
+    with pytest.raises(MarinError, match=message):
+        make()
 
 
 def test_a_missing_file_is_named(tmp_path):

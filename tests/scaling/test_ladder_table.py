@@ -38,6 +38,10 @@ SAVED = {
     "a name typed differently": CLEAN.replace("small,1600000,48", "\uff33mall.,1600000,48"),
     "a row of totals": CLEAN + "Total,1603200000,24072000000,48096000000,10.625\n",
     "fenced, with comments": f"```csv\n{CLEAN}# large crashed\n# small, too\n```",
+    "spaces around the separators": CLEAN.replace(",", " , ").replace("small", '"small"'),
+    "a heading above the header": "Run,Size,Data,Data,Result\n" + CLEAN,
+    "numbers kept as text": CLEAN.replace("4.125", "'4.125\u200b").replace("3.875", '="3.875"'),
+    **{f"{word} for no loss": CLEAN + f"small,{word},36M,{word},{word}\n" for word in ("NaN", "#N/A", "NA", "\u2014")},
     "JSON Lines": "# our ladder\n" + "\n".join(map(json.dumps, RECORDS)),
     "a JSON array": json.dumps(RECORDS, indent=2),
 }
@@ -93,6 +97,26 @@ def test_a_run_that_wandb_calls_crashed_is_not_taken_for_a_short_finished_one(re
     assert read(export, values={"b": {"total_tokens": 80e6}}).curves[1].progress == 0.25
 
 
+@pytest.mark.parametrize("crash", ["a,crashed,1.6M,20M,4.5\n", "a,Killed,3M,48M,NaN\n", "a,running,1.6M,48M,4\n"])
+def test_a_crashed_run_leaves_its_finished_namesake_alone_in_either_order(read, crash):
+    header, finished = "run,state,params,tokens,loss\n", "a,finished,1.6M,48M,3.875\n"
+    for export in (header + crash + finished, header + finished + crash):
+        assert read(export).curves == [Curve("a", 1.6e6, 48e6, None, (Point(1.0, 3.875),))]
+
+
+def test_an_encoding_is_named_when_it_is_chosen_and_can_be_given(read, capsys):
+    assert read((CLEAN + "\n" * 300_000).replace("large", "größer").encode("cp1252")).curves[1].run == "größer"
+    assert "as cp1252" in capsys.readouterr().err
+    assert read(CLEAN.replace("large", "большой").encode("cp1251"), encoding="cp1251").curves[1].run == "большой"
+    with pytest.raises(MarinError, match=r"not a text file in UTF-8, as line 4 shows.*--encoding"):
+        read(CLEAN.replace("large", "größer").encode("cp1252"), encoding="utf-8")
+
+
+def test_sparse_json_keeps_only_the_cells_that_are_filled():
+    _, rows = tables._json_table("".join(json.dumps({"loss": 3, f"key{i}": 1}) + "\n" for i in range(500)), "a")
+    assert sum(len(cells) for _, cells in rows) == 1000
+
+
 @pytest.mark.parametrize("params", [0, 60])
 def test_a_size_that_is_set_needs_its_unit(read, params):
     with pytest.raises(MarinError, match=f"small:params={params} is too small"):
@@ -134,6 +158,9 @@ def test_a_wandb_chart_with_a_column_for_each_run_reads_too(read):
         ('tiny,"1,600M",1M,2M,"5,5"', r"row 5, column 'params': '1,600M' could mean 1600 or 1\.6"),
         ("tiny,1,600,000,1M,2M,5", r"row 5 has 7 cells where the header has 5"),
         ("tiny,1M,1M", r"row 5 has 3 cells"),
+        ("large,1.6B,48B,48B,NaN", r"row 5, column 'loss': 'NaN' is not a number. If the run diverged"),
+        ('"a,1M,1M,2M,5\nb",1M,1M,2M,5', r"row 5: a quotation mark joins it with the lines up to 6"),
+        ('a,1M,1M,2M,"5\nb,1M,1M,2M,5', r"row 5: it is not valid CSV"),
     ],
 )
 def test_a_wrong_or_ambiguous_value_names_its_place(read, row, message):

@@ -1,6 +1,7 @@
 import pytest
 
-from marin.scaling.quantities import parse_quantity, short_count
+from marin.basics.number_text import parse_quantity
+from marin.scaling.quantities import short_count
 
 
 @pytest.mark.parametrize(

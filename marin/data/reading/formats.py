@@ -1,30 +1,45 @@
-"""The records of JSON, CSV, Parquet and text files, each with its line, and never more than one in memory."""
+"""The records of JSON, CSV, Parquet and text files, each with its line, and only a few in memory at a time."""
 
-import csv
+import contextlib
+import dataclasses
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any, TextIO
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from marin.data.reading.streams import CHUNK_BYTES, as_text, line_start
+from marin.basics.delimited import (
+    SAMPLE_LINES,
+    SAMPLE_SIZE,
+    BrokenRowError,
+    LargeRowError,
+    Layout,
+    find_layout,
+    read_rows,
+)
+from marin.basics.number_text import decimal_mark_of
+from marin.basics.text import BYTE_ORDER_MARK, INVALID
+from marin.data.reading.names import ending_of, unknown_format
+from marin.data.reading.streams import CHUNK_BYTES, Content, is_garbled
 from marin.data.tasks.shapes import shape_of
 
 HEADER_SEARCH_LINES = 20
-_DELIMITERS = ",;\t|"
-_BLANK = " \t\r\n\ufeff"
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_BLANK = " \t\r\n" + BYTE_ORDER_MARK
+_BETWEEN_VALUES = re.compile(rf"[\s,{BYTE_ORDER_MARK}]*")
 _DECODER = json.JSONDecoder(strict=False)
+_BATCH_BYTES = 4 * CHUNK_BYTES
+_NAME_THE_ENCODING = "name the file's `encoding`, such as cp1252 or utf-16-le"
+_SAY_IF_QUOTED = "Set `quoted: false` if the file's quotation marks are plain text"
 
 
 @dataclass(frozen=True)
 class BadRecord:
-    """`fatal` where the records after it cannot be found, so that skipping it would lose them."""
+    """A record that cannot be used. It is `fatal` if the records after it cannot be found, so it cannot be skipped."""
 
     problem: str
     fatal: bool = False
@@ -32,10 +47,19 @@ class BadRecord:
 
 @dataclass(frozen=True)
 class Request:
-    """The fields wanted (the text first), the largest record, and the byte range in which the records start."""
+    """The fields that are wanted, with the text first, and what is known about how to read them."""
 
     fields: tuple[str, ...]
     max_bytes: int
+    # What the source declares:
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+    # What `informed` adds from the start of the file, which a task that reads a later range does not see:
+    json_lines: bool = True  # one value a line, and not an array or indented objects
+    layout: Layout | None = None
+    decimal_mark: str | None = None  # of the scores
+    # The row groups of Parquet that start in this range of bytes:
     start: int = 0
     end: int | None = None
 
@@ -46,38 +70,38 @@ class Request:
 
 type Records = Iterator[tuple[int, Any]]
 
-_NOT_TEXT = BadRecord("it holds bytes that are not UTF-8 (save the file as UTF-8 or UTF-16)")
+
+def informed(request: Request, content: Content, name: str) -> Request:
+    """The request, with what the start of the file called `name` says about its records."""
+    if content.format is None:
+        raise unknown_format(name)
+    if content.format == "json":
+        spans_lines = re.match(r"\[|\{[ \t]*[\r\n]", content.start().lstrip(_BLANK))
+        return dataclasses.replace(request, json_lines=not spans_lines)
+    return _informed_of_table(request, content, name) if content.format == "csv" else request
 
 
-def _undecodable(text: str) -> bool:
-    return not text.isascii() and _SURROGATE.search(text) is not None
+def records_in(content: Content, request: Request) -> Records:
+    """Each record or `BadRecord` with its line, or its row in Parquet. The request has been `informed`."""
+    if content.format == "json":
+        return (_json_lines if request.json_lines else _json_values)(content.text(None), request)
+    return {"csv": _csv_records, "parquet": _parquet_records, "text": _text_records}[content.format or ""](
+        content, request
+    )
 
 
-def json_records(stream: IO[bytes], request: Request) -> Records:
-    """Only UTF-8 JSON Lines can be asked for a range. Lines count from its start."""
-    if request.end is not None:
-        start, end = line_start(stream, request.start), line_start(stream, request.end)
-        stream.seek(start)
-        return _json_lines(as_text(stream, None, end - start), request)
-    text = as_text(stream, None)
-    assert isinstance(text.buffer, io.BufferedReader)
-    head_text = text.buffer.peek(4096)[:4096].decode(text.encoding, "ignore")
-    return _json_values(text, request) if spans_lines(head_text) else _json_lines(text, request)
+def _not_text(encoding: str) -> BadRecord:
+    return BadRecord(f"it holds bytes that are not {encoding.upper()} ({_NAME_THE_ENCODING})")
 
 
-def spans_lines(head: str) -> bool:
-    """Whether a file that starts so is an array, or objects written with indentation."""
-    return re.match(r"\[|\{[ \t]*[\r\n]", head.lstrip(_BLANK)) is not None
-
-
-def _json_lines(text: IO[str], request: Request) -> Records:
+def _json_lines(text: TextIO, request: Request) -> Records:
     for number, line in enumerate(iter(lambda: text.readline(request.max_bytes + 1), ""), 1):
         if len(line) > request.max_bytes and not line.endswith("\n"):
             yield number, request.too_large()
             while line and not line.endswith("\n"):
                 line = text.readline(CHUNK_BYTES)
         elif line := line.strip(_BLANK):
-            yield number, _NOT_TEXT if _undecodable(line) else _parse(line)
+            yield number, _not_text(text.encoding) if INVALID in line else _parse(line)
 
 
 def _parse(line: str) -> Any:
@@ -96,8 +120,12 @@ def _not_json(error: Exception, fatal: bool = False) -> BadRecord:
     return BadRecord(f"it is not valid JSON ({detail})", fatal)
 
 
-def _json_values(text: IO[str], request: Request) -> Records:
-    """The elements of an array, or values that follow one another, parsed from a sliding buffer."""
+def _json_values(text: TextIO, request: Request) -> Records:
+    """The elements of an array, or values that follow one another, which Python's decoder takes from a moving buffer.
+
+    ijson and json-stream do not read all that Python writes: the first refuses NaN and garbles the character after
+    half a surrogate pair, the second refuses such a half, and neither can name a record's line.
+    """
     buffer, position, line, in_array = "", 0, 1, False
     while True:
         gap = _BETWEEN_VALUES.match(buffer, position)
@@ -122,8 +150,8 @@ def _json_values(text: IO[str], request: Request) -> Records:
             return
         if end - position > request.max_bytes:
             yield line, request.too_large()
-        elif _undecodable(buffer[position:end]):
-            yield line, _NOT_TEXT
+        elif buffer.find(INVALID, position, end) >= 0:
+            yield line, _not_text(text.encoding)
         else:
             yield line, {request.fields[0]: value} if isinstance(value, str) else value
         line += buffer.count("\n", position, end)
@@ -140,87 +168,75 @@ def _unparsed(error: Exception, buffer: str, position: int, line: int, request: 
     return line + buffer.count("\n", position, error.pos), _not_json(error, fatal=True)
 
 
-def csv_records(stream: IO[bytes], request: Request) -> Records:
-    lines = _csv_lines(stream, request)
-    searched, delimiter = _find_header(lines, request)
-    if delimiter:
-        yield from _csv_rows(lines, delimiter, _header(searched[-1], delimiter, request), len(searched), request)
-    elif first := next((line for line in searched if line.strip()), None):
-        columns = max((_header(first, delimiter, request) for delimiter in _DELIMITERS), key=len)
-        yield searched.index(first) + 1, BadRecord(missing_field(request.fields[0], columns), fatal=True)
+def _informed_of_table(request: Request, content: Content, name: str) -> Request:
+    wanted, head = {field.casefold(): field for field in request.fields}, content.start(SAMPLE_SIZE)
+
+    def field_of(heading: str) -> str | None:
+        return wanted.get(heading.strip(_BLANK + '"').strip().casefold()) if len(heading) < 1000 else None
+
+    layout = find_layout(
+        head,
+        is_tsv=ending_of(name) == ".tsv",
+        header_within=HEADER_SEARCH_LINES,
+        names_in=lambda cells: len(set(map(field_of, cells)) - {None}),
+        delimiter=request.delimiter,
+        quoted=request.quoted,
+    )
+    if layout is None:
+        return request
+    layout = dataclasses.replace(layout, header=tuple(field_of(heading) or heading for heading in layout.header))
+    scores: list[str] = []
+    if request.fields[1:] and request.fields[1] in layout.header:
+        column = layout.header.index(request.fields[1])
+        with contextlib.suppress(BrokenRowError):  # the head may end within a row
+            rows = itertools.islice(read_rows(io.StringIO(head, newline=""), layout, CHUNK_BYTES), SAMPLE_LINES)
+            scores.extend(cells[column] for _, cells in rows if len(cells) > column)
+    # Spreadsheets write semicolons in the countries where the comma is the decimal mark.
+    usual = "," if layout.delimiter == ";" and any("," in score for score in scores) else None
+    return dataclasses.replace(request, layout=layout, decimal_mark=decimal_mark_of(scores) or usual)
 
 
-def csv_header_lines(stream: IO[bytes], request: Request) -> int:
-    """How many lines come before the first row, or 0 if there is no header."""
-    searched, delimiter = _find_header(_csv_lines(stream, request), request)
-    return len(searched) if delimiter else 0
-
-
-def _csv_lines(stream: IO[bytes], request: Request) -> Iterator[str]:
-    text = as_text(stream, "")
-    csv.field_size_limit(max(request.max_bytes, csv.field_size_limit()))
-    return iter(lambda: text.readline(request.max_bytes + 1), "")
-
-
-def _find_header(lines: Iterator[str], request: Request) -> tuple[list[str], str | None]:
-    """The lines up to the first with the text column, and the delimiter under which it has that."""
-    searched = []
-    for line in itertools.islice(lines, HEADER_SEARCH_LINES):
-        searched.append(line[:CHUNK_BYTES])
-        for delimiter in _DELIMITERS:
-            if request.fields[0] in _header(searched[-1], delimiter, request):
-                return searched, delimiter
-    return searched, None
-
-
-def _header(line: str, delimiter: str, request: Request) -> list[str]:
-    wanted = {field.casefold(): field for field in request.fields}
-    names = (name.strip() for name in next(csv.reader([line[: request.max_bytes]], delimiter=delimiter), []))
-    return [wanted.get(name.strip('"').casefold(), name) for name in names]
-
-
-def _csv_rows(lines: Iterator[str], delimiter: str, header: list[str], header_line: int, request: Request) -> Records:
+def _csv_records(content: Content, request: Request) -> Records:
+    if request.layout is None:
+        return
+    layout, header, text = request.layout, request.layout.header, content.text("")
+    if request.fields[0] not in header:
+        garbled = INVALID in "".join(header) or is_garbled("".join(header))
+        problem = missing_field(request.fields[0], header) + f". If those are garbled, {_NAME_THE_ENCODING}" * garbled
+        yield layout.header_line, BadRecord(problem, fatal=True)
     if twice := [field for field in request.fields if header.count(field) > 1]:
-        yield header_line, BadRecord(f"the header has two columns named {twice[0]!r}", fatal=True)
-    size = 0
-
-    def measured() -> Iterator[str]:
-        nonlocal size
-        for line in lines:
-            size += len(line)
-            if size > request.max_bytes:
-                raise OverflowError
-            yield line
-
-    rows = csv.reader(measured(), delimiter=delimiter, strict=True)
-    line = header_line + 1
+        yield layout.header_line, BadRecord(f"the header has two columns named {twice[0]!r}", fatal=True)
+    lines, names = iter(lambda: text.readline(request.max_bytes + 1), ""), [name.casefold() for name in header]
     try:
-        for row in rows:
+        for line, row in read_rows(lines, layout, request.max_bytes):
+            whole = "".join(row)
             if any(row[len(header) :]):
-                yield line, BadRecord(f"it has {len(row)} fields and the header {len(header)} (is a quote missing?)")
-            elif any(map(_undecodable, row)):
-                yield line, _NOT_TEXT
-            elif any(cell.strip() for cell in row) and not _repeats_header(row, header):
-                yield line, {name: cell.replace("\r\n", "\n") for name, cell in zip(header, row, strict=False)}
-            line, size = header_line + rows.line_num + 1, 0
-    except OverflowError:
-        yield line, request.too_large(fatal=True)
-    except csv.Error as error:
-        yield line, BadRecord(f"it is not valid CSV ({error}; is a quote missing?)", fatal=True)
+                hint = "is a quotation mark missing, or has the file another `delimiter`?"
+                yield line, BadRecord(f"it has {len(row)} fields and the header {len(header)} ({hint})")
+            elif INVALID in whole:
+                yield line, _not_text(content.encoding)
+            elif whole and not whole.isspace() and not _repeats_header(row, names):
+                yield line, dict(zip(header, row, strict=False))
+    except LargeRowError as error:
+        yield error.line, request.too_large(fatal=True)
+    except BrokenRowError as error:
+        remedy = _SAY_IF_QUOTED + ", or `quoted: true` if this is one record" * (layout.quoted is None)
+        yield error.line, BadRecord(f"{error.problem}. {remedy}", fatal=True)
 
 
-def _repeats_header(row: list[str], header: list[str]) -> bool:
-    """As files that were joined do, however the names are spelt."""
-    names = ((cell.strip(_BLANK + '"').casefold(), name.casefold()) for cell, name in zip(row, header, strict=True))
-    return len(row) == len(header) > 1 and all(cell == name for cell, name in names)
+def _repeats_header(row: list[str], names: list[str]) -> bool:
+    """Files that were joined repeat their header, perhaps in another case or after a byte-order mark."""
+    if not len(row) == len(names) > 1 or len(row[0]) > len(names[0]) + 100:
+        return False
+    return all(cell.strip(_BLANK + '"').casefold() == name for cell, name in zip(row, names, strict=True))
 
 
-def parquet_records(stream: IO[bytes], request: Request) -> Records:
-    """A row group belongs to the range in which it starts. Rows count from the start of the file."""
-    file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False)
-    names = file.schema_arrow.names
-    columns = [field if field in names else field.partition(".")[0] for field in request.fields]
-    if missing := [column for column in columns if column not in names]:
+def _parquet_records(content: Content, request: Request) -> Records:
+    """Without `fields`, every column is read. Rows count from the start of the file."""
+    file = open_parquet(content)
+    names, leaves = file.schema_arrow.names, {file.schema.column(i).path for i in range(len(file.schema))}
+    columns = [field if field in names or field in leaves else field.partition(".")[0] for field in request.fields]
+    if missing := [column for column in columns if column not in names and column not in leaves]:
         yield 1, BadRecord(missing_field(missing[0], names), fatal=True)
     first_row = 1
     for number in range(file.num_row_groups):
@@ -228,30 +244,55 @@ def parquet_records(stream: IO[bytes], request: Request) -> Records:
         offset = group.column(0).data_page_offset
         if group.num_rows and request.start <= offset and (request.end is None or offset < request.end):
             chunks = (group.column(i) for i in range(group.num_columns))
-            size = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema == request.fields[0])
+            size = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in columns[:1])
             if size > request.max_bytes * group.num_rows:  # some row must be too large, so decode none
                 yield first_row, request.too_large(fatal=True)
-            rows_at_once = min(1024, max(1, 4 * CHUNK_BYTES * group.num_rows // max(size, 1)))
-            batches = file.iter_batches(rows_at_once, [number], sorted(set(columns)), use_threads=False)
+            batches = parquet_batches(file, number, list(dict.fromkeys(columns)) or names)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), first_row)
         first_row += group.num_rows
 
 
-def text_records(stream: IO[bytes], request: Request) -> Records:
+def open_parquet(content: Content) -> pq.ParquetFile:
+    return pq.ParquetFile(content.stream, buffer_size=CHUNK_BYTES, pre_buffer=False)
+
+
+def parquet_batches(
+    file: pq.ParquetFile, group: int, columns: list[str], most_rows: int = 32
+) -> Iterator[pa.RecordBatch]:
+    """A row group in batches that decode to a few megabytes.
+
+    The file's own sizes cannot bound that, since a value that repeats is stored once. So the first batch is one row,
+    and each later one is sized by the one before. `most_rows` bounds the harm where long rows follow short ones.
+    """
+    # A categorical column stays encoded until its rows are taken, and every batch carries its whole dictionary.
+    schema = file.schema_arrow
+    categorical = columns[0] in schema.names and pa.types.is_dictionary(schema.types[schema.names.index(columns[0])])
+    for batch in file.iter_batches(1, [group], columns, use_threads=False):
+        size = sum(
+            column.get_total_buffer_size() for column in batch.columns if not pa.types.is_dictionary(column.type)
+        )
+        fitting = _BATCH_BYTES * batch.num_rows // max(size, 1)
+        file.reader.set_batch_size(max(1, min(fitting, 1024 if categorical else most_rows)))
+        if categorical:
+            yield from (batch.slice(row, 1) for row in range(batch.num_rows))
+        else:
+            yield batch
+
+
+def _text_records(content: Content, request: Request) -> Records:
     """A text file is one document."""
-    text = as_text(stream, "").read(request.max_bytes + 1)
+    text = content.text("").read(request.max_bytes + 2).removeprefix(BYTE_ORDER_MARK)
     if len(text) > request.max_bytes:
         yield 1, request.too_large()
-    elif bad := _SURROGATE.search(text):
-        yield text.count("\n", 0, bad.start()) + 1, _NOT_TEXT
+    elif INVALID in text:
+        yield text.count("\n", 0, text.index(INVALID)) + 1, _not_text(content.encoding)
+    elif not request.encoding and is_garbled(text):
+        yield 1, BadRecord(f"as {content.encoding.upper()} it is full of control characters ({_NAME_THE_ENCODING})")
     else:
         yield 1, {request.fields[0]: text.replace("\r\n", "\n")}
 
 
-def missing_field(field: str, present: list[str]) -> str:
+def missing_field(field: str, present: Sequence[str]) -> str:
     listed = ", ".join(repr(name[:40]) for name in present[:50]) or "none"
     task = "; for a task, set `task: auto`" if shape_of(dict.fromkeys(present)) else ""
     return f"it has no field {field!r}. Its fields are: {listed} (choose with `text_field` or `score_field`{task})"
-
-
-READERS = {"json": json_records, "csv": csv_records, "parquet": parquet_records, "text": text_records}

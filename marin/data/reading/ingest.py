@@ -1,5 +1,6 @@
 """From a source's files to shards of documents: dividing the work, and judging each record."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from typing import Any
 from upath import UPath
 
 from marin import Context
+from marin.basics.number_text import parse_score
 from marin.basics.text import without_lone_surrogates
-from marin.data.reading.formats import READERS, BadRecord, Request, missing_field
-from marin.data.reading.names import format_of, without_litter
-from marin.data.reading.pieces import FilePiece, cut, needs_unpacking
-from marin.data.reading.streams import copy_as_utf8, framed, open_bytes
+from marin.data.reading.formats import BadRecord, Request, missing_field
+from marin.data.reading.names import data_files, ending_of, format_of
+from marin.data.reading.pieces import FilePiece, cut, described, open_piece, surveyed
+from marin.data.reading.streams import utf8_chunks
 from marin.data.spec import MEGABYTE, ReadConfig
 from marin.data.stored.documents import Document, write_documents
 from marin.data.stored.shards import Json, fetch_all, map_shards, write_stats
@@ -23,11 +25,8 @@ from marin.errors import MarinError
 MANY_FILES = 16
 SKIPPED_SAMPLES = 10
 _UNPACKED = "unpacked"
-_DOWNLOADS_AT_ONCE = {
-    "hf": 64,
-    "http": 64,
-    "https": 64,
-}  # a server, unlike a bucket, cannot serve a cluster's every core
+# A bucket can serve every core of a cluster at once. The hub and web servers cannot.
+_DOWNLOADS_AT_ONCE = {"hf": 64, "http": 64, "https": 64}
 
 
 class _WrongCutError(Exception):
@@ -42,9 +41,20 @@ class _Tally:
 
 
 def ingest(config: ReadConfig, ctx: Context) -> None:
-    files = without_litter(config.files.files)
+    files, paperwork = data_files(config.files.files, config.format)
+    if paperwork:
+        print(
+            f"Left out as no data: {', '.join(file.name for file in paperwork[:20])}{', ...' * (len(paperwork) > 20)}"
+        )
+    fields = (config.text_field, config.score_field) if config.score_field else (config.text_field,)
+    limit = int(config.max_document_megabytes * MEGABYTE)
+    request = Request(fields, limit, config.encoding, config.delimiter, config.quoted)
     sizes = fetch_all(lambda file: file.stat().st_size, files)
-    pieces = [FilePiece(f, f, config.format or format_of(str(f)), size) for f, size in zip(files, sizes, strict=True)]
+    pieces = [FilePiece(file, file, size, request, config.format) for file, size in zip(files, sizes, strict=True)]
+    # A file of no known format fails the step now, and not after the others have been read.
+    for piece in {ending_of(p.file.name): p for p in pieces if not (config.format or format_of(p.file.name))}.values():
+        with open_piece(piece):
+            pass
 
     shards, total, results = [], _Tally(), dict(_read_all(config, pieces, ctx))
     for part, summary in results.items():
@@ -72,15 +82,22 @@ def _read_all(config: ReadConfig, files: list[FilePiece], ctx: Context) -> list[
     """Each task's part and summary, in the order of the files."""
     shard_bytes, total = int(config.shard_megabytes * MEGABYTE), sum(file.size for file in files)
     at_once = _DOWNLOADS_AT_ONCE.get(files[0].file.protocol)
-    large = {file for file in files if file.size * MANY_FILES > total}
-    packed = [file for file in files if file in large and needs_unpacking(file, shard_bytes)]
+    large = {file.original for file in files if file.size * MANY_FILES > total}
+    files = list(fetch_all(lambda file: surveyed(file, shard_bytes, is_large=file.original in large), files))
+    packed = [file for file in files if file.original in large and file.plain is False]
     unpacked = {
-        file: dataclasses.replace(file, file=ctx.parts[part] / _UNPACKED, size=summary["bytes"])
+        file: dataclasses.replace(
+            file,
+            file=ctx.parts[part] / _UNPACKED,
+            size=summary["bytes"],
+            plain=True,
+            request=dataclasses.replace(file.request, encoding="utf-8"),
+        )
         for file, (part, summary) in zip(packed, map_shards(ctx, _unpack, packed, _UNPACKED, at_once), strict=True)
     }
 
     def divide(file: FilePiece) -> list[FilePiece]:
-        return cut(unpacked.get(file, file), shard_bytes, _request(config), guess=file in large)
+        return cut(unpacked.get(file, file), shard_bytes, guess=file.original in large)
 
     tasks = _gather([piece for pieces in fetch_all(divide, files) for piece in pieces], shard_bytes)
     done = list(
@@ -99,13 +116,14 @@ def _read_all(config: ReadConfig, files: list[FilePiece], ctx: Context) -> list[
 
 
 def _unpack(piece: FilePiece, folder: UPath) -> Json:
-    with open_bytes(piece.file, str(piece.original)) as packed, (folder / _UNPACKED).open("wb") as plain:
-        copy_as_utf8(packed, plain)
+    with (folder / _UNPACKED).open("wb") as plain:
+        for chunk in utf8_chunks(piece.file, str(piece.original), piece.format, piece.request.encoding):
+            plain.write(chunk)
         return {"bytes": plain.tell()}
 
 
 def _gather(pieces: list[FilePiece], shard_bytes: int) -> list[list[FilePiece]]:
-    """Small files share a task. Only the files decide, so the shards do not depend on the workers."""
+    """Small files share a task. The grouping depends only on the files, so any workers give the same shards."""
     tasks: list[list[FilePiece]] = []
     room = -1
     for piece in pieces:
@@ -119,10 +137,10 @@ def _gather(pieces: list[FilePiece], shard_bytes: int) -> list[list[FilePiece]]:
 
 
 def _read_pieces(task: tuple[ReadConfig, list[FilePiece]], folder: UPath) -> Json:
-    """Gives nothing for a guessed range that cannot be read."""
+    """Writes the pieces' documents as shards. The summary is empty if a guessed range could not be read."""
     config, pieces = task
     tally = _Tally()
-    documents = (document for piece in pieces for document in _documents(piece, config, tally))
+    documents = _documents(pieces, config.max_bad_records, tally)
     try:
         shards = write_documents(folder, documents, config.shard_megabytes * MEGABYTE)
     except _WrongCutError:
@@ -130,39 +148,34 @@ def _read_pieces(task: tuple[ReadConfig, list[FilePiece]], folder: UPath) -> Jso
     return {"shards": shards, **dataclasses.asdict(tally)}
 
 
-def _request(config: ReadConfig) -> Request:
-    fields = (config.text_field, config.score_field) if config.score_field else (config.text_field,)
-    return Request(fields, int(config.max_document_megabytes * MEGABYTE))
+def _documents(pieces: list[FilePiece], allowed: int, tally: _Tally) -> Iterator[Document]:
+    logged = set()
+    for piece in pieces:
+        with open_piece(piece) as (content, request, records):
+            if piece.plain is None and not piece.start and (how := described(content, request)) not in logged:
+                logged.add(how)
+                print(f"{piece.original} is {how}.")
+            for line, record in records:
+                document = record if isinstance(record, BadRecord) else _document(record, request)
+                if isinstance(document, BadRecord):
+                    if piece.frame:
+                        raise _WrongCutError
+                    _skip_or_fail(document, piece, content.format, line, allowed, tally)
+                elif not document[0] or document[0].isspace():
+                    tally.empty += 1
+                else:
+                    yield document
 
 
-def _documents(piece: FilePiece, config: ReadConfig, tally: _Tally) -> Iterator[Document]:
-    request = _request(config)
-    with open_bytes(piece.file, str(piece.original)) as stream:
-        if piece.frame:
-            records = READERS[piece.format](framed(stream, piece.start, piece.end or 0, *piece.frame), request)
-        else:
-            records = READERS[piece.format](stream, dataclasses.replace(request, start=piece.start, end=piece.end))
-        for line, record in records:
-            document = record if isinstance(record, BadRecord) else _document(record, request)
-            if isinstance(document, BadRecord):
-                if piece.frame:
-                    raise _WrongCutError
-                _skip_or_fail(document, piece, line, config.max_bad_records, tally)
-            elif not document[0] or document[0].isspace():
-                tally.empty += 1
-            else:
-                yield document
-
-
-def _skip_or_fail(bad: BadRecord, piece: FilePiece, line: int, allowed: int, tally: _Tally) -> None:
+def _skip_or_fail(bad: BadRecord, piece: FilePiece, kind: str | None, line: int, allowed: int, tally: _Tally) -> None:
     tally.skipped += 1
     if bad.fatal or tally.skipped > allowed:
         remedy = "" if bad.fatal else f" Fix it, or let the source skip more with `max_bad_records` (now {allowed})."
-        raise MarinError(f"{piece.original}, {piece.place(line)}: {bad.problem}.{remedy}")
+        raise MarinError(f"{piece.original}, {piece.place(line, kind)}: {bad.problem}.{remedy}")
     # Finding a line's number means reading up to it, so only the pieces near a file's start pay for samples.
     if len(tally.samples) < SKIPPED_SAMPLES:
-        near = piece.start < 256 * MEGABYTE or piece.format == "parquet"
-        place = piece.place(line) if near else f"line {line} after byte {piece.start}"
+        near = piece.start < 256 * MEGABYTE or kind == "parquet"
+        place = piece.place(line, kind) if near else f"line {line} after byte {piece.start}"
         tally.samples.append({"file": piece.original.name, "place": place, "problem": bad.problem})
 
 
@@ -177,14 +190,24 @@ def _document(record: Any, request: Request) -> Document | BadRecord:
         return BadRecord(f"its {request.fields[0]!r} is {'null' if text is None else repr(text)[:40]}, not text")
     try:
         encoded = _utf8(text)
-        score = float(scores[0]) if scores else math.nan
     except UnicodeDecodeError:
         return BadRecord(f"its {request.fields[0]!r} holds bytes that are not UTF-8")
-    except (TypeError, ValueError, OverflowError):
-        score = math.nan
-    if scores and not math.isfinite(score):
-        return BadRecord(f"its {request.fields[1]!r} is {repr(scores[0])[:40]}, not a number such as 0.75")
+    try:
+        score = _score(scores[0], request.decimal_mark) if scores else math.nan
+    except ValueError as problem:
+        return BadRecord(f"its {request.fields[1]!r} is {repr(scores[0])[:40]}, {problem}")
     return request.too_large() if len(encoded) > request.max_bytes else (encoded, score)
+
+
+def _score(value: Any, decimal_mark: str | None) -> float:
+    """Raises ValueError with the rest of a sentence about the value."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if decimal_mark != "," and math.isfinite(score := float(value)):
+            return score
+    try:
+        return parse_score(value if isinstance(value, str) else "", decimal_mark)
+    except ValueError as problem:
+        raise ValueError(f"which {problem}" if "could mean" in str(problem) else "not a number such as 0.75") from None
 
 
 def _lookup(record: dict[str, Any], name: str) -> Any:

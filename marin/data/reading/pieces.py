@@ -1,22 +1,35 @@
 """Pieces of a source's files, and where a large file is cut so that many tasks can read it.
 
 JSON Lines and Parquet can be entered anywhere. In CSV and in a JSON array, where a record starts depends on all that
-came before, so each cut is a guess. Reading proves it: the first piece starts rightly, and a piece that starts rightly
-and ends with a whole record shows that the next one starts rightly too.
+came before, so each cut is a guess. Reading proves it: the first piece starts at a record, and a piece that
+starts at one and ends with a whole one shows that the next piece starts at a record too.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import IO
 
 from upath import UPath
 
-from marin.data.reading.formats import Request, csv_header_lines, spans_lines
-from marin.data.reading.names import compression_of
-from marin.data.reading.streams import CHUNK_BYTES, count_bytes, is_utf8, line_start, open_bytes
+from marin.data.reading.formats import Records, Request, informed, records_in
+from marin.data.reading.names import compression_of, format_of
+from marin.data.reading.streams import (
+    CHUNK_BYTES,
+    PARQUET_MAGIC,
+    Content,
+    count_bytes,
+    framed,
+    line_start,
+    open_content,
+    open_stored,
+)
 from marin.data.stored.shards import fetch_all
 
+_PACKING = 4  # text compresses to about a quarter
 _FIRST_KEY = re.compile(rb'\{\s*("[^"\\]*")\s*:')
 
 
@@ -29,14 +42,16 @@ class FilePiece:
 
     file: UPath
     original: UPath
-    format: str
     size: int
+    request: Request
+    format: str | None  # as declared, or as `surveyed` found it
     start: int = 0
     end: int | None = None
     frame: tuple[bytes, bytes] | None = None
+    plain: bool | None = None  # whether it is uncompressed UTF-8, once it has been surveyed
 
-    def place(self, line: int) -> str:
-        if self.format == "parquet":
+    def place(self, line: int, file_format: str | None) -> str:
+        if file_format == "parquet":
             return f"row {line}"
         if self.start:
             with self.file.open("rb") as stream:
@@ -49,36 +64,82 @@ class FilePiece:
             return stream.read(CHUNK_BYTES)
 
 
-def needs_unpacking(piece: FilePiece, shard_bytes: int) -> bool:
-    """Whether a file is worth cutting, but must first be made plain UTF-8."""
-    if piece.format not in ("json", "csv"):
-        return False
-    if compression_of(piece.file.name):
-        return 4 * piece.size > shard_bytes  # text packs to about a quarter
-    return piece.size > shard_bytes and not is_utf8(piece.read(0))
+@contextlib.contextmanager
+def open_piece(piece: FilePiece) -> Iterator[tuple[Content, Request, Records]]:
+    """What the piece's file turns out to be, and the piece's records."""
+    name, request = str(piece.original), piece.request
+    if piece.end is not None:
+        with open_stored(piece.file, name) as stream:
+            if content := _range_of(piece, stream):
+                request = dataclasses.replace(request, start=piece.start, end=piece.end)
+                yield content, request, records_in(content, request)
+                return
+            if piece.start:  # the file only has the name of Parquet, so its first piece reads it all
+                yield Content(stream, None), request, iter(())
+                return
+    with open_content(piece.file, name, piece.format, request.encoding) as content:
+        request = informed(request, content, name)
+        yield content, request, records_in(content, request)
 
 
-def cut(piece: FilePiece, shard_bytes: int, request: Request, *, guess: bool) -> list[FilePiece]:
-    """The piece in ranges of about `shard_bytes`, or whole if it cannot be cut."""
-    if piece.size <= shard_bytes or piece.format == "text" or compression_of(piece.file.name):
+def _range_of(piece: FilePiece, stream: IO[bytes]) -> Content | None:
+    start, end = piece.start, piece.end or 0
+    if not piece.plain:
+        stream.seek(max(0, piece.size - len(PARQUET_MAGIC)))
+        return Content(stream, "parquet") if stream.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC else None
+    if not piece.frame:
+        start, end = line_start(stream, start), line_start(stream, end)
+    return Content(framed(stream, start, end, *piece.frame or ()), piece.format)
+
+
+def surveyed(piece: FilePiece, shard_bytes: int, *, is_large: bool) -> FilePiece:
+    """The piece with what its first bytes say, if it may be worth cutting. Any other file is first opened by its task.
+
+    `is_large` says that the file is a large share of its source.
+    """
+    may_be_cut = piece.size > shard_bytes and not compression_of(piece.file.name)
+    may_be_unpacked = is_large and _PACKING * piece.size > shard_bytes
+    if _expected_format(piece) in ("parquet", "text") or not (may_be_cut or may_be_unpacked):
+        return piece
+    with open_content(piece.file, str(piece.original), piece.format, piece.request.encoding) as content:
+        request = informed(piece.request, content, str(piece.original))
+    if content.format == "parquet":
+        return dataclasses.replace(piece, format="parquet")
+    if piece.size * (_PACKING if content.compression else 1) <= shard_bytes:
+        return piece
+    print(f"{piece.original} is {described(content, request)}.")
+    plain = not content.compression and content.encoding == "utf-8"
+    return dataclasses.replace(piece, format=content.format, request=request, plain=plain)
+
+
+def described(content: Content, request: Request) -> str:
+    """What was decided about a file, for the step's log."""
+    return ", ".join(
+        map(str, filter(None, (content, request.layout, request.decimal_mark == "," and "decimal commas")))
+    )
+
+
+def _expected_format(piece: FilePiece) -> str | None:
+    return piece.format or format_of(piece.file.name)
+
+
+def cut(piece: FilePiece, shard_bytes: int, *, guess: bool) -> list[FilePiece]:
+    """A surveyed piece in ranges of about `shard_bytes`, or whole if it cannot be cut."""
+    if piece.size <= shard_bytes or not (piece.plain or _expected_format(piece) == "parquet"):
         return [piece]
     offsets = [*range(0, piece.size, shard_bytes), piece.size]
-    head = piece.read(0) if piece.format != "parquet" else b""
-    if not is_utf8(head):
-        return [piece]
     if piece.format == "csv":
-        return _cut_csv(piece, offsets, head, request) if guess else [piece]
-    if spans_lines(head[:4096].decode(errors="ignore")):
-        return _cut_json(piece, offsets, head) if guess else [piece]
+        return _cut_csv(piece, offsets) if guess else [piece]
+    if not piece.request.json_lines:
+        return _cut_json(piece, offsets) if guess else [piece]
     return [dataclasses.replace(piece, start=start, end=end) for start, end in itertools.pairwise(offsets)]
 
 
-def _cut_csv(piece: FilePiece, offsets: list[int], head: bytes, request: Request) -> list[FilePiece]:
-    """At line ends that follow an even number of quotes."""
-    with open_bytes(piece.file, str(piece.original)) as stream:
-        lines = csv_header_lines(stream, request)
-    header = b"".join(head.splitlines(keepends=True)[:lines])
-    if not 0 < len(header) < min(offsets[1], len(head)):
+def _cut_csv(piece: FilePiece, offsets: list[int]) -> list[FilePiece]:
+    """Cuts at line ends that follow an even number of quotation marks."""
+    layout, head = piece.request.layout, piece.read(0)
+    header = b"".join(head.splitlines(keepends=True)[: layout.lines_to_skip if layout else 0])
+    if layout is None or not len(header) < min(offsets[1], len(head)):
         return [piece]
 
     def quotes_in(span: tuple[int, int]) -> int:
@@ -89,17 +150,20 @@ def _cut_csv(piece: FilePiece, offsets: list[int], head: bytes, request: Request
         offset, quotes = place
         for line in piece.read(offset).split(b"\n")[:-1]:
             offset, quotes = offset + len(line) + 1, quotes + line.count(b'"')
-            if quotes % 2 == 0:
+            if quotes % 2 == 0 or layout.quoted is False:
                 return offset
         return None
 
     inner = offsets[1:-1]
     counts = itertools.accumulate(fetch_all(quotes_in, list(itertools.pairwise([len(header), *inner]))))
-    return _framed(piece, list(fetch_all(row_start, list(zip(inner, counts, strict=True)))), header, b"")
+    first, *rest = _framed(piece, list(fetch_all(row_start, list(zip(inner, counts, strict=True)))), b"", b"")
+    headless = dataclasses.replace(piece.request, layout=dataclasses.replace(layout, lines_to_skip=0))
+    return [first, *(dataclasses.replace(later, request=headless) for later in rest)]
 
 
-def _cut_json(piece: FilePiece, offsets: list[int], head: bytes) -> list[FilePiece]:
-    """Between two objects, of which the second starts with the key that the file's first one does."""
+def _cut_json(piece: FilePiece, offsets: list[int]) -> list[FilePiece]:
+    """Cuts between two objects, where the second starts with the same key as the file's first object."""
+    head = piece.read(0)
     key = _FIRST_KEY.search(head)
     if not key:
         return [piece]

@@ -1,11 +1,15 @@
 """The first step of every source: its documents, as shards in the store."""
 
+import os
+import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, source
-from marin.data.reading.names import reads_by_name
-from marin.data.spec import MEGABYTE, InstalledText, ReadConfig, Source
+from marin.data.reading.names import format_of, paperwork_in, reads_by_name
+from marin.data.spec import MEGABYTE, InstalledText, ReadConfig, Source, origin_of
 from marin.data.stored.shards import write_stats
+from marin.executor.planning.corrections import StoredResult, corrected
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,21 @@ class SnapshotConfig:
     shard_megabytes: float
 
 
+def _has_paperwork(stored: StoredResult) -> bool:
+    names = stored.source_files
+    return (len(names) > 1 and any(name.endswith("/README.md") for name in names)) or bool(
+        paperwork_in(names, stored.config.format)
+    )
+
+
+def _has_format(wanted: str) -> Callable[[StoredResult], bool]:
+    return lambda stored: any((stored.config.format or format_of(name)) == wanted for name in stored.source_files)
+
+
 @reads_by_name
+@corrected("paperwork", "a data set's card or licence was read as a document", affects=_has_paperwork)
+@corrected("table-rows", "a table's header, delimiter and quoting were guessed", affects=_has_format("csv"))
+@corrected("unmarked-utf-16", "text in UTF-16 without a byte-order mark could be garbled", affects=_has_format("text"))
 def read_files(config: ReadConfig, ctx: Context) -> None:
     from marin.data.reading.ingest import ingest
 
@@ -32,8 +50,11 @@ def snapshot_installed_text(config: SnapshotConfig, ctx: Context) -> None:
     write_stats(ctx.output, write_documents(ctx.output, documents, config.shard_megabytes * MEGABYTE))
 
 
-def read(name: str, origin: Source | InstalledText, *, shard_megabytes: float = 32.0) -> ExecutorStep:
+def read(
+    name: str, origin: Source | InstalledText | str | os.PathLike[str], *, shard_megabytes: float = 32.0
+) -> ExecutorStep:
     """A step that stores the documents of `origin`. `read_stats` gives their number and their bytes."""
+    origin = typing.cast(Source | InstalledText, origin_of(origin, "sources", "source"))
     if isinstance(origin, InstalledText):
         snapshot = SnapshotConfig(origin.domain, origin.megabytes, shard_megabytes)
         return ExecutorStep(name, snapshot_installed_text, snapshot, version="1")
@@ -45,6 +66,9 @@ def read(name: str, origin: Source | InstalledText, *, shard_megabytes: float = 
         max_bad_records=origin.max_bad_records,
         max_document_megabytes=origin.max_document_megabytes,
         shard_megabytes=shard_megabytes,
+        encoding=origin.encoding,
+        delimiter=origin.delimiter,
+        quoted=origin.quoted,
     )
     facts = {"stated_tokens": origin.tokens} if origin.tokens else {}
     return ExecutorStep(name, read_files, config, version="1", facts=facts)

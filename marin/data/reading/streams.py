@@ -1,54 +1,174 @@
-"""Opening a user's file: its compression, its encoding, and a range of its lines."""
+"""Opening a user's file: telling its compression, format and encoding from its first bytes, and ranges of it."""
 
 import bz2
+import codecs
 import contextlib
 import gzip
 import io
-import json
 import lzma
+import re
+import shutil
+import tempfile
+import typing
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
 import pyarrow as pa
+from backports import zstd
 from upath import UPath
 
-from marin.data.reading.names import compression_of
+from marin.basics.text import BYTE_ORDER_MARK, HEAD_BYTES, INVALID, MARK_INVALID, encoding_of
+from marin.data.reading.names import compression_of, format_of
 from marin.errors import MarinError
 
 CHUNK_BYTES = 1 << 20
-
-
-def _open_zstd(file: IO[bytes]) -> Any:
-    # Arrow's reader, because the zstandard package takes a truncated frame for the end of the file.
-    return pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd")
-
-
-_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".gzip": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
+PARQUET_MAGIC = b"PAR1"
+_LONGEST_ZSTD_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long=31` writes
+# How each kind of archive starts, and what opens it. pzstd starts with a skippable frame, and xz reads .lzma too.
+_ARCHIVES: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda file: zstd.open(file, options=_LONGEST_ZSTD_WINDOW)),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    "xz": (rb"\xfd7zXZ\x00|\x5d\x00\x00(\x80\x00|\x00[\x01-\x04])", lzma.open),
 }
+_MAGIC_BYTES = 10
+_MOST_LAYERS = 2  # a server may compress an archive again
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowInvalid, UnicodeError)
+_JSON_RECORDS = re.compile(r'\s*((\[\s*)?\{|\[)\s*"')
+_CONTROL = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f]")  # all but those that terminals and manual pages use
+
+
+@dataclass(frozen=True)
+class Content:
+    """An open file, decompressed. `stream` is at its start, and `head` is a copy of up to a megabyte from there."""
+
+    stream: IO[bytes]
+    format: str | None  # None, if neither the name nor the content tells
+    head: bytes = b""
+    compression: str | None = None
+    encoding: str = "utf-8"
+
+    def text(self, newline: str | None) -> io.TextIOWrapper:
+        """Bytes that are not valid in the encoding become `INVALID`, so that the reader can name their line."""
+        return io.TextIOWrapper(self.stream, self.encoding, MARK_INVALID, newline)
+
+    def start(self, size: int = 4096) -> str:
+        """The text of the first `size` bytes. Its last character may be cut."""
+        return self.head[:size].decode(self.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK)
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.format, self.compression, self.format != "parquet" and self.encoding)))
+
+
+def is_garbled(text: str) -> bool:
+    """Whether it is full of control characters, as binary data is, and UTF-16 that is read as UTF-8."""
+    sample = text[:1000]
+    return len(_CONTROL.findall(sample)) > max(2, len(sample) / 10)
 
 
 @contextlib.contextmanager
-def open_bytes(file: UPath, label: str) -> Iterator[IO[bytes]]:
-    """The file's content, decompressed. Damage found while it is read becomes an error that names `label`."""
-    compression = compression_of(file.name)
-    with file.open("rb") as raw:
+def open_content(
+    file: UPath, label: str, file_format: str | None = None, encoding: str | None = None
+) -> Iterator[Content]:
+    """Open a file of any kind. A `file_format` or `encoding` that is given is not questioned. Errors name `label`."""
+    with open_stored(file, label) as stored, contextlib.ExitStack() as stack:
+        stream, packed, layers = stored, stored, list[str]()
+        head = stored.read(_MAGIC_BYTES)
+        while len(layers) < _MOST_LAYERS and (archive := _archive_of(head)):
+            layers.append(archive)
+            packed = _buffered(stream, None, head)
+            stream = stack.enter_context(_ARCHIVES[archive][1](packed))
+            head = stream.read(_MAGIC_BYTES)
+        compression, named = " in ".join(reversed(layers)) or None, file_format or format_of(file.name)
+        # A text could start with Parquet's four letters, but not with the byte that follows them.
+        if head.startswith(PARQUET_MAGIC + (b"" if named == "parquet" else b"\x15")) or file_format == "parquet":
+            if layers:  # Parquet is read from its end, which an archive cannot jump to
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(_buffered(stream, None, head), copy)
+                stream = copy
+            yield Content(stream, "parquet", compression=compression)
+            return
+        head += stream.read(CHUNK_BYTES - len(head))
+        encoding = encoding or encoding_of(head[:HEAD_BYTES])
+        content = Content(_buffered(stream, None, head), named, head, compression, encoding)
+        start = _checked_start(content, label)
+        if not file_format and named != "text" and _JSON_RECORDS.match(start):
+            content = Content(content.stream, "json", head, compression, encoding)
+        elif named == "parquet":
+            raise OSError("it does not start as Parquet does")
+        elif compression_of(file.name) and not layers:  # a browser unpacks a download, and keeps its name
+            is_text = start and INVALID not in start[:-1] and not is_garbled(start)
+            if not is_text or (named == "json" and not start.lstrip().startswith(("{", "["))):
+                raise OSError("it starts neither as an archive nor as what that should hold")
+        yield content
+        # Python takes a damaged stream after the first of a bzip2 or xz file for trailing bytes, and ends there.
+        if layers and not stream.read(1) and packed.read(CHUNK_BYTES).strip(b"\0"):
+            raise OSError("the archive ends before the file does")
+
+
+def _archive_of(head: bytes) -> str | None:
+    return next((name for name, (magic, _) in _ARCHIVES.items() if re.match(magic, head)), None)
+
+
+def _checked_start(content: Content, label: str) -> str:
+    if content.head.startswith(b"version https://git-lfs."):
+        raise MarinError(f"{label} is Git LFS's pointer to a file, and not the file. Run `git lfs pull`.")
+    try:  # without a byte-order mark, this is the only decoder that refuses to guess
+        codecs.getincrementaldecoder(content.encoding)(MARK_INVALID).decode(content.head[:4])
+    except UnicodeError:
+        choices = f"{content.encoding}-le or {content.encoding}-be"
+        raise MarinError(f"{label} has no byte-order mark, so set its `encoding` to {choices}.") from None
+    return content.start()
+
+
+@contextlib.contextmanager
+def open_stored(file: UPath, label: str) -> Iterator[IO[bytes]]:
+    """The file's bytes as they are. What a decoder then finds wrong with them becomes an error that names `label`."""
+    with file.open("rb") as opened:
+        stored = _Watched(opened)
         try:
-            if compression and not file.stat().st_size:
-                raise EOFError("it has no bytes")
-            yield _DECOMPRESSORS[compression](raw) if compression else raw
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowInvalid, UnicodeError) as error:
-            if getattr(error, "errno", None):  # the disk or the network, not the content
+            yield typing.cast(IO[bytes], stored)
+        except _DAMAGE as error:
+            if stored.fault:
+                raise stored.fault from stored.fault.__cause__
+            if getattr(error, "errno", None):  # this machine's disk
                 raise
             raise MarinError(
                 f"{label} is truncated, damaged or not what its name says ({error}). Fetch it again, or rename it."
             ) from error
+        except pa.ArrowNotImplementedError as error:
+            raise MarinError(f"{label} uses a part of Parquet that Arrow cannot read ({error}).") from error
+
+
+class _Watched(io.RawIOBase):
+    """Remembers a fault of the disk or the network, which a decoder reports in the same way as damage."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.fault: Exception | None = None
+
+    def _watch[R](self, operation: Callable[..., R], *arguments: int) -> R:
+        try:
+            return operation(*arguments)
+        except Exception as error:
+            self.fault = error
+            raise
+
+    def read(self, size: int = -1) -> bytes:
+        return self._watch(self._file.read, size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._watch(self._file.seek, offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
 
 
 class _Window(io.RawIOBase):
@@ -62,40 +182,33 @@ class _Window(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._before.read(len(buffer))
-        room = len(buffer) - len(data)
-        content = self._stream.read(room if self._left is None else min(room, self._left))
+        if count := self._before.readinto(buffer):
+            return count
+        data = self._stream.read(len(buffer) if self._left is None else min(len(buffer), self._left))
         if self._left is not None:
-            self._left -= len(content)
-        data = data + content or self._after.read(room)
+            self._left -= len(data)
         buffer[: len(data)] = data
-        return len(data)
+        return len(data) or self._after.readinto(buffer)
 
 
-def framed(stream: IO[bytes], start: int, end: int, before: bytes, after: bytes) -> IO[bytes]:
+def _buffered(stream: IO[bytes], length: int | None, before: bytes = b"", after: bytes = b"") -> IO[bytes]:
+    return io.BufferedReader(_Window(stream, length, before, after), CHUNK_BYTES)
+
+
+def framed(stream: IO[bytes], start: int, end: int, before: bytes = b"", after: bytes = b"") -> IO[bytes]:
     """A range of a file as a file of its own."""
     stream.seek(start)
-    return io.BufferedReader(_Window(stream, end - start, before, after), CHUNK_BYTES)
+    return _buffered(stream, end - start, before, after)
 
 
-def is_utf8(head: bytes) -> bool:
-    return json.detect_encoding(head[:4]).startswith("utf-8")
-
-
-def copy_as_utf8(stream: IO[bytes], target: IO[bytes]) -> None:
-    """What is not valid text stays invalid, for the reader to name."""
-    text = as_text(stream, "")
-    if text.encoding.startswith("utf-8"):
-        target.writelines(iter(lambda: text.buffer.read(CHUNK_BYTES), b""))
-    else:
-        while chunk := text.read(CHUNK_BYTES):
-            target.write(chunk.encode(errors="surrogatepass"))
-
-
-def as_text(stream: IO[bytes], newline: str | None, length: int | None = None) -> io.TextIOWrapper:
-    """Bytes that are not valid become lone surrogates, so that the reader can name their line."""
-    buffered = io.BufferedReader(_Window(stream, length), CHUNK_BYTES)
-    return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]), "surrogateescape", newline)
+def utf8_chunks(file: UPath, label: str, file_format: str | None, encoding: str | None) -> Iterator[bytes]:
+    """The file as plain UTF-8. What is not valid text stays invalid, for the reader to name."""
+    with open_content(file, label, file_format, encoding) as content:
+        if content.encoding == "utf-8":
+            yield from iter(lambda: content.stream.read(CHUNK_BYTES), b"")
+        else:
+            text = content.text("")
+            yield from (chunk.encode(errors="surrogatepass") for chunk in iter(lambda: text.read(CHUNK_BYTES), ""))
 
 
 def line_start(stream: IO[bytes], offset: int) -> int:
@@ -110,6 +223,5 @@ def line_start(stream: IO[bytes], offset: int) -> int:
 
 
 def count_bytes(stream: IO[bytes], byte: bytes, start: int, end: int) -> int:
-    stream.seek(start)
-    window = _Window(stream, end - start)
+    window = framed(stream, start, end)
     return sum(chunk.count(byte) for chunk in iter(lambda: window.read(CHUNK_BYTES), b""))

@@ -1,20 +1,18 @@
 """Reading a task's files, and telling them from files of documents."""
 
 import contextlib
-import csv
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import pyarrow.parquet as pq
 from upath import UPath
 
-from marin.data.reading.formats import READERS, BadRecord, Request
-from marin.data.reading.names import format_of, without_litter
-from marin.data.reading.streams import CHUNK_BYTES, as_text, open_bytes
-from marin.data.spec import MEGABYTE, TASK_FORMATS
+from marin.basics.delimited import find_layout
+from marin.data.reading.formats import BadRecord, Request, informed, records_in
+from marin.data.reading.names import TASK_FORMATS, data_files
+from marin.data.reading.streams import CHUNK_BYTES, Content, open_content
 from marin.data.tasks.fields import READINGS
 from marin.data.tasks.items import BadItemError, Item, Record
 from marin.data.tasks.shapes import (
@@ -33,21 +31,25 @@ from marin.errors import MarinError
 from marin.executor.store.sources import local_files
 
 MAX_ITEMS = 1_000_000
-MAX_RECORD_BYTES = 16 * MEGABYTE
+MAX_RECORD_BYTES = 16_000_000
 _RECORDS_TO_LOOK_AT = 20
 _MOST_WARNINGS = 3
 
 
 def items_in(
-    files: list[UPath], declared: str | Template, file_format: str | None, warn: Callable[[str], None]
+    files: list[UPath],
+    declared: str | Template,
+    file_format: str | None,
+    encoding: str | None,
+    warn: Callable[[str], None],
 ) -> tuple[str, list[Item]]:
     """The name of the task's shape, and its items. With `AUTO`, the first record decides the shape of all."""
     shape = None if declared == AUTO else _declared_shape(declared)
     items: list[Item] = []
     unclear: dict[int, str] = {}  # the items whose answer could name either of two choices, and where they are
     doubts: dict[str, str] = {}
-    for file in without_litter(files):
-        for place, record in _records(file, file_format):
+    for file in data_files(files, file_format)[0]:
+        for place, record in _records(file, file_format, encoding):
             try:
                 if isinstance(record, BadRecord):
                     raise BadItemError(record.problem.partition(" (the source's")[0])
@@ -115,35 +117,38 @@ def _names_an_unseen_choice(item: Item) -> bool:
     return bool(is_letter and item.cue and not re.search(r"\bB\b", item.text, re.I))
 
 
-def holds_task(url: str, file_format: str | None) -> bool:
+def holds_task(url: str, file_format: str | None, encoding: str | None) -> bool:
     """Whether the first record of local files is an item. Faults in them are left to the step that reads them."""
     with contextlib.suppress(MarinError, OSError):
-        for file in without_litter(local_files(url)):
-            if (file_format or format_of(str(file))) == "csv":
-                return _is_table_of_questions(file)
-            with contextlib.closing(_records(file, file_format)) as records:
-                for _, record in itertools.islice(records, _RECORDS_TO_LOOK_AT):
+        for file in data_files(local_files(url), file_format)[0]:
+            with open_content(file, str(file), file_format, encoding) as content:
+                if content.format == "csv":
+                    return _is_table_of_questions(content)
+                for _, record in itertools.islice(_task_records(content, file), _RECORDS_TO_LOOK_AT):
                     if isinstance(record, dict):
                         return "text" not in record and shape_of(record) is not None
     return False
 
 
-def _is_table_of_questions(file: UPath) -> bool:
+def _is_table_of_questions(content: Content) -> bool:
     """Whether it is like MMLU's original tables: no header, and rows of a question, four choices and a letter."""
-    with open_bytes(file, str(file)) as stream, contextlib.suppress(csv.Error):
-        row = next(csv.reader(as_text(stream, "", CHUNK_BYTES)), [])
-        return len(row) == 6 and row[-1] in ("A", "B", "C", "D") and "text" not in row
-    return False
+    layout = find_layout(content.start(CHUNK_BYTES), is_tsv=False, header_within=1)
+    row = layout.header if layout else ()
+    return len(row) == 6 and row[-1] in ("A", "B", "C", "D") and "text" not in row
 
 
-def _records(file: UPath, file_format: str | None) -> Generator[tuple[str, Any]]:
-    file_format = file_format or format_of(str(file))
-    if file_format not in TASK_FORMATS:
+def _records(file: UPath, file_format: str | None, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    with open_content(file, str(file), file_format, encoding) as content:
+        print(f"{file} is {content}.")
+        unit = "row" if content.format == "parquet" else "line"
+        yield from ((f"{unit} {number}", record) for number, record in _task_records(content, file))
+
+
+def _task_records(content: Content, file: UPath) -> Iterator[tuple[int, Any]]:
+    if content.format not in (None, *TASK_FORMATS):
         raise MarinError(
-            f"{file} is {file_format}, and a task must be JSON Lines or Parquet. Use the data set's Parquet files, "
+            f"{file} is {content.format}, and a task must be JSON Lines or Parquet. Use the data set's Parquet files, "
             'or write each item as a line such as {"question": "...", "choices": ["...", "..."], "answer": "B"}.'
         )
-    with open_bytes(file, str(file)) as stream:
-        unit, fields = ("row", pq.read_schema(stream).names) if file_format == "parquet" else ("line", ["text"])
-        records: Iterator[tuple[int, Any]] = READERS[file_format](stream, Request(tuple(fields), MAX_RECORD_BYTES))
-        yield from ((f"{unit} {number}", record) for number, record in records)
+    request = Request(() if content.format == "parquet" else ("text",), MAX_RECORD_BYTES)
+    return records_in(content, informed(request, content, str(file)))

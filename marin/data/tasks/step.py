@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,7 @@ class ReadTaskConfig:
     shape: str
     format: str | None
     template: Template | None = added(None)
+    encoding: str | None = added(None)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ def store_items(config: ReadTaskConfig, ctx: Context) -> None:
     from marin.data.stored.documents import write_documents
     from marin.data.tasks.files import items_in
 
-    shape, items = items_in(config.files.files, config.template or config.shape, config.format, ctx.warn)
+    shape, items = items_in(
+        config.files.files, config.template or config.shape, config.format, config.encoding, ctx.warn
+    )
     with (ctx.output / _ITEMS).open("wb") as file:
         file.writelines(map(_line, items))
     documents = ((item.solved.encode(), float("nan")) for item in items)
@@ -159,10 +163,10 @@ def log_first(shape: str | None, prompt: Prompt, what: str) -> None:
     print(f"The right answer: {answer!r}")
 
 
-def read_task(name: str, task: Task, url: str | None = None) -> ExecutorStep:
+def read_task(name: str, task: Task, url: str | os.PathLike[str] | None = None) -> ExecutorStep:
     """A step that stores the items of `task`, or those at `url`, which have its shape."""
     template = Template.of(task.template) if task.template else None
-    config = ReadTaskConfig(source(url or task.url, pin=task.pin), task.shape, task.format, template)
+    config = ReadTaskConfig(source(url or task.url, pin=task.pin), task.shape, task.format, template, task.encoding)
     return ExecutorStep(name, store_items, config, version="1")
 
 

@@ -21,7 +21,7 @@ from marin.executor.store.entry import Entry
 class NameRule:
     """A decorator for a step function."""
 
-    wanted: Callable[[list[str]], list[str]]  # of the names in a folder, those that the step reads
+    wanted: Callable[[Any, list[str]], list[str]]  # given the config and a folder's names, those that the step reads
     meaning: Callable[[Any, str], str]  # given the config and a file's name, how the step will decode that file
 
     def __call__[F](self, fn: F) -> F:
@@ -43,7 +43,7 @@ def entry_by_names(
     rule = name_rule(step)
     assert rule is not None
     whole = {path: content.digest for path, content in contents.items()}
-    digests = {path: _digest_of_wanted(rule, content) for path, content in contents.items()}
+    digests = {path: _digest_of_wanted(rule, step, content) for path, content in contents.items()}
     entry = entry_for(digests)
     if digests != whole and not entry.attempts and (earlier := entry_for(whole)).attempts:
         return earlier  # stored when the ignored files still counted
@@ -56,8 +56,8 @@ def entry_by_names(
     return entry
 
 
-def _digest_of_wanted(rule: NameRule, content: Content) -> str:
-    wanted = rule.wanted(list(content.manifest))
+def _digest_of_wanted(rule: NameRule, step: ExecutorStep, content: Content) -> str:
+    wanted = rule.wanted(step.config, list(content.manifest))
     if len(wanted) == len(content.manifest) or content.parts:
         return content.digest
     return digest_of({name: content.manifest[name] for name in wanted})

@@ -7,15 +7,13 @@ import lzma
 import tracemalloc
 
 import fsspec
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import zstandard
 
 from marin import MarinError
 from marin.data import read_stats
 from marin.data.reading.installed_text import installed_documents
-from tests.data.corpora import json_lines, prose, read_source, texts_of
+from tests.data.corpora import as_parquet, json_lines, prose, read_file, read_source, texts_of
 
 TEXTS = [
     "plain",
@@ -34,17 +32,6 @@ def as_csv(delimiter=",", header=("id", "text"), texts=TEXTS):
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([header, *enumerate(texts)])
     return buffer.getvalue()
-
-
-def as_parquet(records, **options):
-    buffer = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(records), buffer, **options)
-    return buffer.getvalue()
-
-
-def read_file(folder, name, content, **settings):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_source(folder, folder / name, **settings)
 
 
 SAVED = {
@@ -169,7 +156,7 @@ def test_joined_tables_may_repeat_their_header(tmp_path):
         ("a.parquet", as_parquet(RECORDS)[:-20], "truncated"),
         ("a.jsonl", "\n", "the source is empty"),
         ("a.jsonl.gz", b"", "truncated"),
-        ("a.jsonl.gz", LINES, "not what its name says"),
+        ("a.jsonl.gz", "<html>Not found</html>", "not what its name says"),
         ("a.xlsx", "PK", "Cannot tell the format"),
         *((f"a.jsonl.{ending}", pack(LINES.encode())[:-5], "truncated") for ending, pack in PACKERS.items()),
     ],
@@ -203,8 +190,10 @@ def test_skipping_is_bounded_over_the_whole_source_and_counted(tmp_path):
     assert [sample["place"] for sample in stats["skipped_samples"]] == ["line 21", "line 42", "line 63"]
 
 
-def test_half_a_surrogate_pair_becomes_a_replacement_character(tmp_path):
-    assert texts_of(read_file(tmp_path, "a.jsonl", r'{"text": "cut \ud83d here"}')) == ["cut \ufffd here"]
+@pytest.mark.parametrize("form", ["%s", "[%s]"])
+def test_half_a_surrogate_pair_becomes_a_replacement_character(tmp_path, form):
+    content = form % r'{"text": "cut \ud83d\u0041 here"}'
+    assert texts_of(read_file(tmp_path, "a.json", content)) == ["cut \ufffdA here"]
 
 
 @pytest.mark.parametrize(

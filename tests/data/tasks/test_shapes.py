@@ -44,7 +44,7 @@ AS_IN_HARNESS = {
 def read(folder, *records, shape="auto"):
     """The shape, the items and the warnings, without the cost of a step."""
     warnings = []
-    return *items_in([UPath(write_task(folder, "task", records).url)], shape, None, warnings.append), warnings
+    return *items_in([UPath(write_task(folder, "task", records).url)], shape, None, None, warnings.append), warnings
 
 
 def solved(item):
