@@ -24,8 +24,8 @@ import marin.overrides.levanter  # noqa: F401
 from marin.cli.common import print_table
 from marin.executor.store.storage import to_path
 from marin.overrides.tensorstore import follow_emulator, kvstore_of
-from marin.train.checkpoint_arrays import Share, copy_to_host, write_arrays
-from marin.train.checkpoints import write_metadata
+from marin.train.checkpoints.arrays import Share, copy_to_host, write_arrays
+from marin.train.checkpoints.state import write_metadata
 
 # isort: split
 from levanter.checkpoint import load_checkpoint, save_checkpoint

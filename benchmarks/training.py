@@ -30,7 +30,7 @@ from marin.model import Kernels, recipe_optimizer, recipe_shape
 from marin.model.sharding import BATCH, build_mesh
 from marin.train import Operation, RunSpec, Tracking, pretrain
 from marin.train.cards import CARDS
-from marin.train.monitor import Monitor
+from marin.train.monitoring.monitor import Monitor
 from marin.train.update import fresh_state, update, update_settings
 
 # isort: split

@@ -65,7 +65,7 @@ def sample(
 @corrected_for_special_tokens(lambda config: [config.tokenizer])
 def write_samples(config: SampleConfig, ctx: Context) -> None:
     from marin.evaluate.generation import TextModel, continuations
-    from marin.train.checkpoints import load_model
+    from marin.train.checkpoints.state import load_model
     from marin.train.devices import join_ranks, model_mesh
     from marin.train.sizing.start import sound_kernels
 

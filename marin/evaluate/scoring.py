@@ -19,7 +19,7 @@ from marin.evaluate.config import EvaluateConfig, Subject
 from marin.evaluate.estimates import macro_mean, micro_mean, set_score, task_score
 from marin.evaluate.likelihood import Scorer
 from marin.evaluate.scores import Scores, write_scores
-from marin.train.checkpoints import load_model
+from marin.train.checkpoints.state import load_model
 from marin.train.config import SLOW_SECONDS
 from marin.train.devices import join_ranks, model_mesh
 from marin.train.sizing.start import sound_kernels

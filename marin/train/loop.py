@@ -15,15 +15,15 @@ from marin.data.mixing.dataset import open_training_data
 from marin.data.stored.token_cache import read_token_documents
 from marin.errors import MarinError
 from marin.model.network import Network
-from marin.train.checkpoints import Checkpointer, first_state, load_state, tracking_id_of
+from marin.train.checkpoints.state import Checkpointer, first_state, load_state, tracking_id_of
 from marin.train.config import SLOW_SECONDS, TrainConfig, sequences_of
 from marin.train.devices import join_ranks, model_mesh, on_any_rank
 from marin.train.history import Evaluation, Join, Metric, Run, read_history, write_history
-from marin.train.monitor import Monitor
+from marin.train.monitoring.monitor import Monitor
+from marin.train.monitoring.tracking import choose_tracking_id
 from marin.train.run_records import checkpoint_name, checkpoint_steps
 from marin.train.scoring import Windows, total_nats
 from marin.train.sizing.start import ready_to_train
-from marin.train.tracking import choose_tracking_id
 from marin.train.trainer import batches_of, updates
 from marin.train.update import TrainState
 

@@ -35,7 +35,7 @@ class Direct:
 
         from marin.model import Kernels
         from marin.model.sharding import build_mesh
-        from marin.train.checkpoints import load_model
+        from marin.train.checkpoints.state import load_model
 
         outcome = run(tiny, step := trained(tiny))
         self.history, self.mesh = read_run(outcome[step]), build_mesh(tiny.spec.model)

@@ -17,9 +17,11 @@ from marin import Lost, MarinError, run_steps
 from marin.executor import Store
 from marin.executor.store.storage import to_path
 from marin.model.sharding import build_mesh
-from marin.train import Checkpoints, checkpoint_arrays, checkpoints, pretrain, read_run
-from marin.train.checkpoint_arrays import Share, copy_to_host, write_arrays
-from marin.train.monitor import Monitor
+from marin.train import Checkpoints, pretrain, read_run
+from marin.train.checkpoints import arrays as checkpoint_arrays
+from marin.train.checkpoints import state as checkpoints
+from marin.train.checkpoints.arrays import Share, copy_to_host, write_arrays
+from marin.train.monitoring.monitor import Monitor
 
 pytestmark = pytest.mark.slow
 
@@ -135,7 +137,7 @@ with serving(FaultyProxy(os.environ["STORAGE_EMULATOR_HOST"])) as proxy:
     os.environ["STORAGE_EMULATOR_HOST"] = os.environ["TENSORSTORE_GCS_HTTP_URL"] = proxy.url
     from marin import run_steps
     from marin.train import Checkpoints, pretrain
-    from marin.train.monitor import Monitor
+    from marin.train.monitoring.monitor import Monitor
     from tests.train.tiny import Tiny
 
     def watch(monitor, stepped=Monitor.stepped):

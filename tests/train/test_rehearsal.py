@@ -30,7 +30,7 @@ def rehearsal(tiny, capsys, tmp_path, monkeypatch):
 
 @slow
 def test_it_measures_both_phases_at_once_and_leaves_only_what_was_there(rehearsal, tmp_path, monkeypatch):
-    for module in ("speed", "rehearsal.stages"):
+    for module in ("monitoring.speed", "rehearsal.stages"):
         monkeypatch.setattr(f"marin.train.{module}.card_in_use", lambda operation: card_named("RTX 4090"))
     for name in ("mine/result", "_rehearsal-1700000000-killed"):
         (tmp_path / "store" / name).mkdir(parents=True)
@@ -56,7 +56,7 @@ def test_a_failure_names_its_stage_and_keeps_what_was_measured_before(rehearsal,
 
     wrong = SimpleNamespace(name="attention", ok=False, detail="off by 1")
     monkeypatch.setattr("marin.train.rehearsal.stages.checked_once", lambda *arguments: [wrong])
-    monkeypatch.setattr("marin.train.checkpoint_arrays._write_share", refuse)
+    monkeypatch.setattr("marin.train.checkpoints.arrays._write_share", refuse)
     found = rehearsal(tmp_path / "store")
     assert found.status == 1
     assert {check["name"]: check["detail"] for check in found.checks if not check["ok"]} == {

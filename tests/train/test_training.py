@@ -159,7 +159,7 @@ def test_evaluation_matches_a_direct_computation(tiny, unbroken):
     from marin.data.stored.token_cache import read_token_documents
     from marin.model import Kernels
     from marin.model.sharding import build_mesh
-    from marin.train.checkpoints import load_model
+    from marin.train.checkpoints.state import load_model
 
     _, second = both_phases(tiny, "split", tiny.spec, tiny.even)
     held_out = tiny.corpus.eval["prose"]

@@ -18,7 +18,7 @@ from marin.model.network import Network, create_network
 from marin.model.safetensors_files import TensorFiles
 from marin.model.sharding import build_mesh
 from marin.overrides.tensorstore import follow_emulator
-from marin.train.checkpoints import load_model
+from marin.train.checkpoints.state import load_model
 from marin.train.devices import cache_compilations
 
 # isort: split

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 def checkpoint_logits(home, run, ids):
     import jax
 
-    from marin.train.checkpoints import load_model
+    from marin.train.checkpoints.state import load_model
     from marin.train.devices import model_mesh
 
     config, tokens = run.config, np.array([ids], np.int32)

@@ -26,7 +26,7 @@ from marin.model.levanter.declared import AnyModel
 from marin.model.levanter.hf_weights import load_open_weights
 from marin.model.network import Network, create_network
 from marin.train.background import Backlog, Errand, pauses
-from marin.train.checkpoint_arrays import Share, copy_to_host, write_arrays
+from marin.train.checkpoints.arrays import Share, copy_to_host, write_arrays
 from marin.train.config import SLOW_SECONDS, RunSpec, TrainConfig
 from marin.train.devices import on_any_rank
 from marin.train.history import Run, write_history

@@ -52,7 +52,7 @@ def test_an_outage_does_not_stop_training(tiny, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.setattr("marin.train.tracking._SECONDS_TO_CONNECT", 2)
+        monkeypatch.setattr("marin.train.monitoring.tracking._SECONDS_TO_CONNECT", 2)
         wandb.teardown()  # so that it reads the environment again
         step = pretrain("outage/pretrain", tiny.operated(tracking=Tracking()), tiny.even, tiny.corpus.eval)
         try:
@@ -66,8 +66,8 @@ def test_an_outage_does_not_stop_training(tiny, monkeypatch):
 
 
 def test_a_run_records_its_speed_and_can_profile_a_few_updates(tiny, monkeypatch):
-    monkeypatch.setattr("marin.train.speed.card_in_use", lambda operation: card_named("H100"))
-    monkeypatch.setattr("marin.train.monitor._SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr("marin.train.monitoring.speed.card_in_use", lambda operation: card_named("H100"))
+    monkeypatch.setattr("marin.train.monitoring.monitor._SECONDS_BETWEEN_REPORTS", 0)
     step = pretrain("timed/pretrain", tiny.operated(tracking=Tracking(), profile=True), tiny.even, tiny.corpus.eval)
     run = read_run(run_steps([step], prefix=tiny.prefix, backend="inline")[step])
     assert [row.step for row in run.speeds] == [row.step for row in run.evaluations]
