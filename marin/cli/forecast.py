@@ -115,13 +115,14 @@ def interval(estimate: Estimate) -> str:
     return f"{estimate.low:.4f} to {estimate.high:.4f}"
 
 
-def print_notes(notes: list[str]) -> None:
-    for note in notes:
-        print(f"Note: {plain(note)}")
+def print_caveats(caveats: list[str]) -> None:
+    for caveat in caveats:
+        print(f"Note: {plain(caveat)}")
 
 
 def _print_forecast(result: Forecast) -> None:
     from marin.scaling.quantities import short_count, short_factor, short_flops
+    from marin.scaling.verdict import ladder_caveats
 
     rungs = result.fit.rungs
     shown = [rung for at, rung in enumerate(rungs) if rung.off_trend or at >= len(rungs) - _MOST_RUNGS_SHOWN]
@@ -141,21 +142,14 @@ def _print_forecast(result: Forecast) -> None:
         rows = [[f"{point.progress:.0%}", f"{point.loss:.4f}", interval(point)] for point in result.curve]
         print_table(["Progress", "Loss", "90% interval"], rows)
 
-    backtest = "none: too few smaller rungs"
-    if test := result.fit.backtest:
-        where = "" if test.progress == 1 else f" at {test.progress:.0%}"
-        backtest = (
-            f"{test.forecast.loss:.4f} for {test.run}{where}, from {short_factor(test.extrapolation)} below. "
-            f"It reached {test.loss:.4f}: error {test.error:+.2%}"
-        )
     target = result.target
     size = f"{short_count(target.params)} parameters, {short_count(target.tokens)} tokens"
     print()
     summary = [
         ["Target", f"{size}: {short_factor(result.extrapolation)} the FLOPs of the largest rung"],
         ["Method", str(result.fit.method)],
-        ["Backtest", backtest],
+        ["Backtest", test.summary if (test := result.fit.backtest) else "none: too few smaller rungs"],
         ["Forecast", f"{result.final.loss:.4f} (90% interval {interval(result.final)})"],
     ]
     print_table([], summary)
-    print_notes(result.fit.notes)
+    print_caveats(ladder_caveats(result.fit))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from marin.cli.common import add_command, open_store, plain, print_json, print_table
-from marin.cli.forecast import add_ladder_flags, interval, method_of, print_notes, table_options
+from marin.cli.forecast import add_ladder_flags, interval, method_of, print_caveats, table_options
 from marin.errors import MarinError
 
 if TYPE_CHECKING:
@@ -145,6 +145,7 @@ def _from_ladder(arguments: argparse.Namespace, run: Curve) -> Forecast:
 
 
 def _print_verdict(verdict: Verdict, forecast: Forecast) -> None:
+    from marin.scaling.results import error_text
     from marin.scaling.verdict import HEALTH_LABELS
 
     rows = [
@@ -152,14 +153,14 @@ def _print_verdict(verdict: Verdict, forecast: Forecast) -> None:
             f"{at.progress:.1%}",
             f"{at.loss:.4f}",
             at.forecast and f"{at.forecast.loss:.4f}",
-            at.forecast and f"{at.loss / at.forecast.loss - 1:+.1%}",
+            None if at.error is None else error_text(at.error),
             at.status,
             f"{at.expected.loss:.4f} ({interval(at.expected)})",
         ]
         for at in verdict.checkpoints
     ]
     if rows:
-        print_table(["Progress", "Loss", "Forecast", "Gap", "Status", "Final loss as then expected"], rows)
+        print_table(["Progress", "Loss", "Forecast", "Error", "Status", "Final loss as then expected"], rows)
         print()
 
     spikes = [f"{spike.loss:.3f} at {spike.progress:.1%}" for spike in verdict.spikes[-_MOST_SPIKES_SHOWN:]]
@@ -173,5 +174,5 @@ def _print_verdict(verdict: Verdict, forecast: Forecast) -> None:
     else:
         summary.append(["Now expected", f"{verdict.expected.loss:.4f} (90% interval {interval(verdict.expected)})"])
     print_table([], summary)
-    print_notes(forecast.fit.notes)
+    print_caveats(verdict.caveats)
     print(f"\n{verdict.summary}")

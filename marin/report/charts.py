@@ -21,7 +21,7 @@ from marin.drawing.vega import (
     loss_axis,
     low_to_high,
 )
-from marin.scaling.results import Forecast
+from marin.scaling.results import Forecast, forecast_error
 from marin.scaling.verdict import AHEAD, BEHIND, ON_TRACK, TOO_EARLY, Verdict
 
 _MOST_LABELS = 8
@@ -100,19 +100,20 @@ def curve_chart(forecast: Forecast, verdict: Verdict | None = None, midtrain: fl
 
 
 def gap_chart(forecast: Forecast, verdict: Verdict, midtrain: float | None = None) -> Spec:
-    """The run's distance from the forecast at each checkpoint, coloured by status."""
+    """The forecast's error at each checkpoint, coloured by status. A higher loss lies higher, as on the run's curve."""
     band = [
-        {"progress": at.progress, "loss": 0, "low": at.low / at.loss - 1, "high": at.high / at.loss - 1}
+        {"progress": at.progress, "loss": 0}
+        | {"low": forecast_error(at.loss, at.high), "high": forecast_error(at.loss, at.low)}
         for at in forecast.curve
     ]
     run = [
-        {"progress": at.progress, "loss": at.loss / at.forecast.loss - 1, "series": at.status.capitalize()}
+        {"progress": at.progress, "loss": at.error, "series": at.status.capitalize()}
         for at in verdict.checkpoints
         if at.forecast
     ]
     statuses = {ON_TRACK: ORANGE, AHEAD: GREEN, BEHIND: RED, TOO_EARLY: PALE}
     color = colors({status.capitalize(): shade for status, shade in statuses.items()}, run)
-    y = {"field": "loss", "type": "quantitative", "title": "Loss against the forecast"}
+    y = {"field": "loss", "type": "quantitative", "title": "Error of the forecast", "scale": {"reverse": True}}
     y_axis = y | {"axis": {"labelExpr": "datum.value ? format(datum.value, '+~%') : '0'", "tickCount": 6}}
     return layered(
         [

@@ -29,6 +29,7 @@ class Findings:
     mixtures: tuple[Mapping[str, Any], ...] = ()
     composition: Mapping[str, Any] | None = None
     completions: tuple[Sample, ...] = ()
+    setup: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def forecast(self) -> Forecast:
@@ -64,6 +65,8 @@ class Findings:
             "backtest_error": backtest and backtest.error,
             "refit": refit and asdict(refit.final) | self.judged(refit),
             "hero": {"total_params": self.hero.total_params, **asdict(self.forecast.target)},
+            "setup": dict(self.setup),
+            "settings": self.hero.config,
             "verdict": self.verdict.to_json(),
             "evaluation": {label: asdict(scores) for label, scores in self.scores.items()},
             "completions": [asdict(sample) for sample in self.completions],

@@ -54,6 +54,7 @@ def render_page(findings: Findings, drawn: Mapping[str, str]) -> str:
     return environment.get_template("report.html").render(
         title=findings.title,
         hero=findings.hero,
+        setup=findings.setup,
         forecast=findings.forecast,
         judged=findings.judged(findings.forecast),
         refit=findings.refit,

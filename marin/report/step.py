@@ -7,15 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from marin import ExecutorStep, Input
+from marin import ExecutorStep, Input, MarinError
+from marin.basics.formatting import printable
 from marin.basics.stored import require_known_format
 from marin.data import read_composition, read_epochs, read_mixture
 from marin.evaluate import read_samples, read_scores
+from marin.executor import Store
+from marin.executor.planning.corrections import corrected
+from marin.executor.upkeep.catalog import find
 from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.report.findings import Findings
 from marin.scaling import read_forecast
 from marin.scaling.quantities import short_factor
+from marin.scaling.results import error_text
 from marin.train import read_run
+from marin.train.run_records import RunRecord
 
 if TYPE_CHECKING:
     from marin import Context
@@ -45,16 +51,20 @@ def _mixtures(config: ReportConfig) -> tuple[Mapping[str, Any], ...]:
     return tuple([plans.get(phase["phase"], {}) | phase for phase in trained] or planned)
 
 
+@corrected("caveats", "a report left out the run's settings, and gave a miss with two signs")
 def write_report(config: ReportConfig, ctx: Context) -> None:
     from marin.drawing.images import to_pdf
     from marin.report.page import draw_charts, render_page
+    from marin.report.setup import describe_setup
 
     composition = read_composition(config.composition) if config.composition else None
     if composition and not config.samples:
         composition["cells"] = [cell | {"samples": []} for cell in composition["cells"]]
+    hero, record = read_run(config.hero), RunRecord.latest(ctx.store, find(ctx.store, str(config.hero.path)))
     findings = Findings(
         title=config.title,
-        hero=read_run(config.hero),
+        hero=hero,
+        setup=describe_setup(hero, record) if record else {},
         latest=read_forecast(config.forecast),
         scores=read_scores(config.evaluation) if config.evaluation else {},
         mixtures=_mixtures(config),
@@ -107,7 +117,7 @@ def read_report(result: Result, *, prefix: Prefix = None) -> dict[str, Any]:
 
 
 def closing_table(result: Result, *, prefix: Prefix = None) -> str:
-    """The lines that end a run: forecast, outcome, error, and where the report is."""
+    """The lines that end a run: forecast, outcome, error, the verdict with its caveats, and where the report is."""
     data = read_report(result, prefix=prefix)
 
     def interval(estimate: Mapping[str, float]) -> str:
@@ -118,9 +128,25 @@ def closing_table(result: Result, *, prefix: Prefix = None) -> str:
     rows = {
         "Forecast": f"{interval(data['forecast'])}, {short_factor(data['extrapolation'])} beyond the ladder{late}",
         "Outcome": f"{data['final_loss']:.4f}  ({where} the interval)",
-        "Error": f"{data['error']:+.2%}  (the forecast was too {'high' if data['error'] > 0 else 'low'})",
+        "Error": f"{error_text(data['error'])}  (the forecast was too {'high' if data['error'] > 0 else 'low'})",
     }
     if refit := data["refit"]:
-        rows["Refit"] = f"{interval(refit)}, error {refit['error']:+.2%}, by {refit['method']}, after the hero started"
-    rows["Report"] = str(result_file(result, PAGE_FILE, prefix))
-    return "\n".join(f"{label:<10}{text}" for label, text in rows.items())
+        how = f"by {refit['method']}, after the hero started"
+        rows["Refit"] = f"{interval(refit)}, error {error_text(refit['error'])}, {how}"
+    page, verdict = result_file(result, PAGE_FILE, prefix), data["verdict"]
+    if "caveats" not in verdict:
+        store = Store(result.content.prefix if isinstance(result, Input) else prefix)
+        verdict = _judged_again(store, str(page), verdict)
+    lines = [*rows.items(), ("Verdict", verdict["summary"]), *(("Caveat", text) for text in verdict["caveats"])]
+    return "\n".join(f"{label:<10}{printable(text)}" for label, text in [*lines, ("Report", str(page))])
+
+
+def _judged_again(store: Store, page: str, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The verdict for a report of the first release, which stored no caveats, from the results that it was made of."""
+    try:
+        inputs = find(store, page).attempts[-1].start.inputs
+        hero, latest = (store.resolve(inputs[name]) for name in ("hero", "forecast"))
+        return Findings("", read_run(hero), read_forecast(latest)).verdict.to_json()
+    except (MarinError, OSError):
+        unknown = "The run is no longer in the store, so see the report for its caveats."
+        return {"summary": f"{stored['status'].capitalize()} at the end: {stored['reason']}.", "caveats": [unknown]}

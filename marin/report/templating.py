@@ -3,6 +3,7 @@
 import jinja2
 
 from marin.scaling.quantities import short_count, short_factor, short_flops
+from marin.scaling.results import error_text
 
 
 def template_environment(package: str) -> jinja2.Environment:
@@ -15,8 +16,8 @@ def template_environment(package: str) -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters |= {
-        "change": lambda share: f"{share:+.2%}".replace("-", "\u2212"),
         "count": short_count,
+        "error": error_text,
         "factor": short_factor,
         "flops": short_flops,
         "loss": "{:.4f}".format,

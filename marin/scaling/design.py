@@ -17,6 +17,7 @@ from marin.errors import MarinError
 from marin.executor.options import suggestion
 from marin.model import LevanterModel, ModelConfig, Optimizer, OptimizerConfig, recipe_shape
 from marin.model.optimizer_config import sized_optimizer
+from marin.scaling.vocabulary import head_share, vocabulary_warning
 from marin.train import Operation, RunSpec
 from marin.train.config import EVALUATIONS
 
@@ -183,7 +184,13 @@ class Design:
         share = (
             f"The ladder is {100 * self.ladder_share:.2g}% of the FLOPs. Batches are sequences of {shape.context:,}."
         )
-        return "\n".join([table(rows, right_aligned=range(len(rows[0]))), share, *self._duration()])
+        return "\n".join([table(rows, right_aligned=range(len(rows[0]))), share, *self._duration(), *self._doubts()])
+
+    def _doubts(self) -> Iterator[str]:
+        rungs = {f"rung{index}": run.model for index, run in enumerate(self.rung_runs, 1)}
+        shares = {name: head_share(each.vocab_size, each.width, each.flops_per_token) for name, each in rungs.items()}
+        if warning := vocabulary_warning(shares):
+            yield f"Warning: {warning}"
 
     def _duration(self) -> Iterator[str]:
         hero, offered = self.hero_run, (self.hero.operation or self.operation).devices

@@ -13,7 +13,7 @@ from marin.scaling.curves import Curve, Point
 from marin.scaling.estimator import Estimator, sizes_of
 from marin.scaling.law import Array, Priors, predict_losses
 from marin.scaling.quantities import short_factor
-from marin.scaling.results import Backtest, Estimate, Fit, Method, Rung
+from marin.scaling.results import Backtest, Estimate, Fit, Method, Rung, error_text, forecast_error
 
 MIN_RUNS = 3
 MAX_RUNS = 200  # A fit's cost is cubic in its runs, and the smallest of so many hardly change it.
@@ -56,7 +56,8 @@ def fit_ladder(curves: Sequence[Curve], estimator: Estimator, notes: Sequence[st
         if left_out := spare and abs(excess) > _FAULTY and estimator.method.name == "default":
             fitted.remove(index)
         notes.append(
-            f"{curves[index].run} is off trend: {excess:+.1%} from what the other rungs predict. "
+            f"{curves[index].run} is off trend: the other rungs predict it with an error of "
+            f"{error_text(forecast_error(1, 1 + excess))}. "
             f"{'It is left out of the fit' if left_out else 'It is still in the fit'}; check that run."
         )
     _check_fall([curves[index] for index in fitted], losses[np.isin(usable, fitted)])
@@ -65,7 +66,7 @@ def fit_ladder(curves: Sequence[Curve], estimator: Estimator, notes: Sequence[st
     backtest = _backtest([curves[index] for index in fitted], estimator)
     if backtest and abs(backtest.error) > _FAULTY and len(usable) == MIN_RUNS:
         notes.append(
-            f"The backtest is off by {abs(backtest.error):.1%}, so a rung may be off trend. "
+            f"The backtest has an error of {error_text(backtest.error)}, so a rung may be off trend. "
             f"With only {MIN_RUNS} the ladder cannot tell which: check them all, or add one."
         )
     return Fit(estimator.method, rungs, backtest, notes)

@@ -9,6 +9,7 @@ from typing import Any
 from marin.basics.stored import FORMAT, require_known_format
 from marin.errors import MarinError
 from marin.scaling.curves import Curve, Point, interpolate
+from marin.scaling.quantities import short_factor
 
 Z_90 = 1.645  # standard deviations to each end of a 90% interval
 
@@ -100,6 +101,14 @@ class Backtest:
     def error(self) -> float:
         return forecast_error(self.forecast.loss, self.loss)
 
+    @property
+    def summary(self) -> str:
+        where = "" if self.progress == 1 else f" at {self.progress:.0%}"
+        return (
+            f"The smaller rungs forecast {self.forecast.loss:.4f} for {self.run}{where}, from "
+            f"{short_factor(self.extrapolation)} below. It reached {self.loss:.4f}: error {error_text(self.error)}."
+        )
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -165,5 +174,12 @@ class Forecast:
 
 
 def forecast_error(forecast: float, outcome: float) -> float:
-    """The forecast's error as a share of the outcome. It is positive if the forecast loss was too high."""
+    """The forecast's error as a share of the outcome. It is positive if the forecast loss was too high.
+
+    Every page, command and file measures a miss with this, so that it has one sign and one size in all of them.
+    """
     return forecast / outcome - 1
+
+
+def error_text(error: float) -> str:
+    return f"{error:+z.2%}"

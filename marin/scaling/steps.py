@@ -12,9 +12,9 @@ from marin.data import Mixture
 from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.scaling.curves import curve_of
 from marin.scaling.ladder_table import write_table
-from marin.scaling.quantities import short_factor
 from marin.scaling.results import Fit, Forecast, Method, Target
 from marin.scaling.tables import read_text
+from marin.scaling.vocabulary import head_share, vocabulary_warning
 from marin.train import RunSpec, midtrain, pretrain, read_run
 
 if TYPE_CHECKING:
@@ -52,9 +52,17 @@ def run_fit(config: FitConfig, ctx: Context) -> None:
     from marin.scaling.estimator import Estimator
     from marin.scaling.fitting import fit_ladder
 
-    curves = [curve_of(name, read_run(rung)) for name, rung in config.rungs.items()]
+    curves, shares = [], {}
+    for name, rung in config.rungs.items():
+        run = read_run(rung)
+        curves.append(curve_of(name, run))
+        if width := run.config.get("model.width") or run.config.get("model.fields.hidden_dim"):  # ours, or Levanter's
+            shares[name] = head_share(run.config["model.vocab_size"], width, run.flops_per_token)
+    if swamped := vocabulary_warning(shares):
+        ctx.warn(swamped)
     (ctx.output / LADDER_FILE).write_text(write_table(curves), encoding="utf-8")
-    (ctx.output / FIT_FILE).write_text(json.dumps(fit_ladder(curves, Estimator(config.method)).to_json(), indent=1))
+    fitted = fit_ladder(curves, Estimator(config.method), [swamped] if swamped else [])
+    (ctx.output / FIT_FILE).write_text(json.dumps(fitted.to_json(), indent=1))
 
 
 def run_forecast(config: ForecastConfig, ctx: Context) -> None:
@@ -75,9 +83,8 @@ def check_backtest(fitted: Fit, max_error: float) -> None:
         raise MarinError(f"The ladder has too few rungs to backtest itself, so the forecast is withheld. {remedy}")
     if abs(test.error) > max_error:
         raise MarinError(
-            f"The ladder's backtest is poor, so the forecast is withheld: from {short_factor(test.extrapolation)} "
-            f"below, it forecast {test.forecast.loss:.4f} for {test.run}, which reached {test.loss:.4f}. That is off "
-            f"by {abs(test.error):.2%}, and the limit is {max_error:.2%}. {remedy}"
+            f"The ladder's backtest is poor, so the forecast is withheld. {test.summary} "
+            f"Either way, the limit is {max_error:.2%}. {remedy}"
         )
 
 

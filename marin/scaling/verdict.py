@@ -2,6 +2,8 @@
 
 A forecast's interval is a few percent wide, and most of that is one offset which lasts the whole run. So a fault can
 hide inside it, and each checkpoint is also held against the run's own earlier distance from the forecast.
+
+The terminal, the report, the model card and the browser all quote a verdict's `summary` and its `caveats`.
 """
 
 from __future__ import annotations
@@ -9,14 +11,14 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from marin.errors import MarinError
 from marin.scaling.curves import CHECKPOINTS, HEALTH_FIGURES, PROGRESS_SLACK, Curve, Point, curve_of
 from marin.scaling.quantities import short_count
-from marin.scaling.results import Z_90, Estimate, Forecast
+from marin.scaling.results import Z_90, Estimate, Fit, Forecast, error_text, forecast_error
 from marin.train import Run
 
 ON_TRACK, AHEAD, BEHIND, TOO_EARLY = "on track", "ahead", "behind", "too early"
@@ -42,6 +44,7 @@ _SPIKE_LEAST = 0.03
 _SPIKE_SIGMAS = 6.0
 _MAD_TO_SIGMA = 1.4826
 _HEALTH_FACTOR = 2.0
+_POOR_BACKTEST = 0.02  # A backtest that misses by more is a caveat, even inside its interval.
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class Judged:
     status: str
     reason: str
     expected: Estimate
+
+    @property
+    def error(self) -> float | None:
+        return self.forecast and forecast_error(self.forecast.loss, self.loss)
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,10 @@ class Health:
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a run is doing against its forecast. `status`, `reason` and `expected` are those of its latest evaluation."""
+    """How a run is doing against its forecast. `status`, `reason` and `expected` are those of its latest evaluation.
+
+    `caveats` are sentences with the bad news that the status leaves out, about the forecast and about the run.
+    """
 
     status: str
     reason: str
@@ -87,6 +97,7 @@ class Verdict:
     checkpoints: list[Judged]
     spikes: list[Spike]
     health: list[Health]
+    caveats: list[str] = field(default_factory=list)
 
     @property
     def latest_health(self) -> list[Health]:
@@ -104,7 +115,7 @@ class Verdict:
         return f"{self.status.capitalize()} {when}: {self.reason}."
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"summary": self.summary}
 
 
 def judge(curve: Curve, forecast: Forecast, training: Sequence[tuple[float, float]] = ()) -> Verdict:
@@ -120,7 +131,7 @@ def judge(curve: Curve, forecast: Forecast, training: Sequence[tuple[float, floa
         )
     checkpoints = _judge_checkpoints(curve.points, forecast)
     latest = checkpoints[-1] if checkpoints else Judged(0, 0, None, TOO_EARLY, "no evaluation yet", forecast.final)
-    return Verdict(
+    verdict = Verdict(
         status=latest.status,
         reason=latest.reason,
         progress=latest.progress,
@@ -130,12 +141,44 @@ def judge(curve: Curve, forecast: Forecast, training: Sequence[tuple[float, floa
         spikes=find_spikes(training or [(point.progress, point.loss) for point in curve.points]),
         health=[check for figure in HEALTH_FIGURES for check in _health(figure, curve, forecast)],
     )
+    return replace(verdict, caveats=[*ladder_caveats(forecast.fit), *_run_caveats(verdict)])
 
 
 def judge_run(run: Run, forecast: Forecast) -> Verdict:
     """The verdict on a run that Marin trained, or is training."""
     training = [(metric.tokens / run.total_tokens, metric.loss) for metric in run.metrics]
-    return judge(curve_of(run.name or "run", run), forecast, training)
+    verdict = judge(curve_of(run.name or "run", run), forecast, training)
+    forks = [
+        f"The run was forked after update {join.step:,}, so it may not have been trained as its rungs were."
+        for join in run.joins
+        if join.kind == "fork" and join.step < run.step
+    ]
+    return replace(verdict, caveats=verdict.caveats + forks)
+
+
+def ladder_caveats(fit: Fit) -> list[str]:
+    """The reasons to doubt a forecast from this ladder."""
+    if not (test := fit.backtest):
+        return ["The ladder has too few rungs to backtest itself.", *fit.notes]
+    if abs(test.error) > _POOR_BACKTEST or not test.forecast.low <= test.loss <= test.forecast.high:
+        return [f"The ladder's backtest is poor. {test.summary}", *fit.notes]
+    return list(fit.notes)
+
+
+def _run_caveats(verdict: Verdict) -> Iterator[str]:
+    def when(shares: Sequence[float]) -> str:
+        if len(shares) == 1:
+            return f"at {shares[0]:.0%} of the run"
+        return f"{len(shares):,} times, from {shares[0]:.0%} to {shares[-1]:.0%} of the run"
+
+    behind = [at.progress for at in verdict.checkpoints if at.status == BEHIND]
+    if behind and behind != [verdict.progress]:
+        yield f"The loss was judged behind {when(behind)}."
+    if verdict.spikes:
+        yield f"The loss spiked {when([spike.progress for spike in verdict.spikes])}."
+    for figure, label in HEALTH_LABELS.items():
+        if unusual := [check.progress for check in verdict.health if check.unusual and check.figure == figure]:
+            yield f"{label} was far above the rungs' {when(unusual)}."
 
 
 def _judge_checkpoints(points: Sequence[Point], forecast: Forecast) -> list[Judged]:
@@ -159,7 +202,9 @@ def _judge_checkpoints(points: Sequence[Point], forecast: Forecast) -> list[Judg
         band = forecast.at(point.progress)
         offsets.append(math.log(point.loss / band.loss))
         shift = _shift(offsets[-1], band, settled[-_RECENT:], forecast, max(noise, _wobble(offsets[-_NOISE_WINDOW:-1])))
-        status, reason = _status(point, band, shift, settled[-1][0] if settled else point)
+        status, reason = _status(point, band, shift)
+        if shift:
+            reason += _what_moved(settled[-1][0], point, shift, forecast)
         if not shift:
             settled.append((point, offsets[-1]))
         level = offsets[-1] if shift else statistics.median(offsets[-_RECENT:])
@@ -179,18 +224,26 @@ def _shift(
     return change if abs(change) > math.hypot(_SHIFT_SIGMAS * noise, _SHAPE_ERROR * fall) else 0.0
 
 
-def _status(point: Point, band: Estimate, shift: float, since: Point) -> tuple[str, str]:
-    gap = point.loss / band.loss - 1
-    against = f"the loss is {abs(gap):.1%} {'above' if gap > 0 else 'below'} the forecast"
-    if point.loss > band.high:
-        return BEHIND, f"{against}, outside its interval"
-    if shift > 0 and point.loss > band.low:
-        return BEHIND, f"{against}, and has lost {math.expm1(shift):.1%} against it since {since.progress:.0%}"
-    if point.loss < band.low:
-        return AHEAD, f"{against}, outside its interval"
-    if shift < 0 and gap < 0:
-        return AHEAD, f"{against}, and has gained {-math.expm1(shift):.1%} on it since {since.progress:.0%}"
-    return ON_TRACK, f"{against}, inside its interval"
+def _status(point: Point, band: Estimate, shift: float) -> tuple[str, str]:
+    """The status of an evaluation, and in words where its loss stands."""
+    error = forecast_error(band.loss, point.loss)
+    against = f"the loss is {'above' if error < 0 else 'below'} the forecast (error {error_text(error)})"
+    if not band.low <= point.loss <= band.high:
+        return BEHIND if error < 0 else AHEAD, f"{against}, outside its interval"
+    status = BEHIND if shift > 0 else AHEAD if shift < 0 < error else ON_TRACK
+    return status, f"{against}, inside its interval"
+
+
+def _what_moved(since: Point, point: Point, shift: float, forecast: Forecast) -> str:
+    """The rest of the reason, for a run whose distance from the forecast has changed by `shift` in log loss."""
+    then, now = (forecast.at(each.progress).loss for each in (since, point))
+    usual = forecast_error(now, point.loss * math.exp(-shift))
+    turn = "and" if (shift > 0) == (point.loss > now) else "but"
+    return (
+        f", {turn} the run has {'lost' if shift > 0 else 'gained'} ground against it since {since.progress:.0%}. "
+        f"Until then the error was about {error_text(usual)}. Then the loss went from {since.loss:.4f} to "
+        f"{point.loss:.4f}, while the forecast went from {then:.4f} to {now:.4f}"
+    )
 
 
 def _expected_final(level: float, progress: float, forecast: Forecast, noise: float) -> Estimate:

@@ -9,6 +9,7 @@ from marin.scaling import judge_run
 from marin.scaling.curves import curve_of
 from marin.scaling.forecaster import predict
 from marin.scaling.verdict import AHEAD, BEHIND, ON_TRACK, TOO_EARLY, find_spikes, judge
+from marin.train import Join
 from tests.scaling.ladders import HERO, SIZES, fixed_ratio, hero_curve, history, scaled, true_loss
 
 
@@ -34,6 +35,32 @@ def test_a_setback_inside_the_interval_is_flagged_at_once_and_while_it_lasts(for
     assert [at.status for at in verdict.checkpoints[6:15]] == [ON_TRACK] + [BEHIND] * 6 + [ON_TRACK] * 2
     assert all(at.loss < at.forecast.high for at in verdict.checkpoints)
     assert "against it since 35%" in verdict.checkpoints[7].reason
+
+
+def test_a_run_that_is_behind_although_below_the_forecast_is_told_what_moved(forecast):
+    verdict = judge(scaled(hero_curve(until=0.4, factor=0.97), 1.018, start=0.4), forecast)
+
+    before, now = verdict.checkpoints[-2:]
+    assert (verdict.status, now.loss < now.forecast.loss) == (BEHIND, True)
+    assert f"below the forecast (error {now.forecast.loss / now.loss - 1:+.2%})" in verdict.reason
+    assert "but the run has lost ground against it since 35%" in verdict.reason
+    assert f"the error was about {sorted(at.error for at in verdict.checkpoints[-4:-1])[1]:+.2%}" in verdict.reason
+    assert f"the loss went from {before.loss:.4f} to {now.loss:.4f}" in verdict.reason
+    assert f"the forecast went from {before.forecast.loss:.4f} to {now.forecast.loss:.4f}" in verdict.reason
+
+
+def test_a_run_that_ends_on_track_keeps_its_troubles_as_caveats(forecast):
+    run = history(HERO.params)
+    assert judge_run(run, forecast).caveats == []
+
+    run.evaluations[7] = replace(run.evaluations[7], loss=1.03 * run.evaluations[7].loss)
+    run.metrics[69] = replace(run.metrics[69], loss=9.0)
+    run.joins.append(Join(90, run.metrics[89].tokens, "fork"))
+    verdict = judge_run(run, forecast)
+
+    assert verdict.status == ON_TRACK
+    behind, spike, fork = verdict.caveats
+    assert "behind at 40%" in behind and "spiked at 70%" in spike and "forked after update 90" in fork
 
 
 def test_a_sudden_gain_is_ahead(forecast):

@@ -14,8 +14,11 @@ from marin.basics.formatting import markdown_escaped, printable, quantity
 from marin.data import read_mixture
 from marin.data.reading.step import SnapshotConfig
 from marin.data.spec import PHASE_TITLES
+from marin.errors import MarinError
 from marin.executor.config.differences import config_differences
 from marin.model import LevanterModel
+from marin.scaling.results import Forecast, error_text, forecast_error
+from marin.scaling.verdict import judge_run
 from marin.train.run_records import RecordedLeg, Reference, RunRecord, own_parts
 
 if TYPE_CHECKING:
@@ -59,7 +62,7 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
         *_use(record.shape, own_layout),
         *_training(record, run, phases),
         *_data(phases, origins),
-        *_outcome(run, record.forecast_step()),
+        *outcome_blocks(run, record.forecast_step()),
         *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -195,7 +198,8 @@ def _origin(record: RunRecord, name: str, reference: Reference) -> tuple[str | N
     return None, "Not recorded"
 
 
-def _outcome(run: Run, since: int) -> Iterator[str]:
+def outcome_blocks(run: Run, since: int) -> Iterator[str]:
+    """The card's section on the forecast, which was put on record after `since` updates."""
     yield "## Forecast and outcome"
     rows = []
     if forecast := run.forecast and run.forecast["final"]:
@@ -203,23 +207,34 @@ def _outcome(run: Run, since: int) -> Iterator[str]:
         rows.append(("Forecast of the final loss", f"{forecast['loss']:.4f} ({interval})"))
         assert run.forecast is not None
         beyond = f"It reaches {run.forecast['extrapolation']:.3g} times beyond its ladder's largest run, in compute."
-        forked = any(join.kind == "fork" and since < join.step < run.step for join in run.joins)
         when = f"only from update {since + 1:,} on" if since else "before the run started"
-        yield f"The forecast was on record {when}. {beyond}{' The run was forked since.' if forked else ''}"
+        yield f"The forecast was on record {when}. {beyond}"
     else:
         yield "No forecast is on record for this run."
     if run.finished:
         rows.append(("Final loss", f"{run.final_loss:.4f}"))
         if forecast:
             where = "inside" if forecast["low"] <= run.final_loss <= forecast["high"] else "outside"
-            rows.append(
-                ("Error of the forecast", f"{forecast['loss'] / run.final_loss - 1:+.2%}, {where} its interval")
-            )
+            error = error_text(forecast_error(forecast["loss"], run.final_loss))
+            rows.append(("Error of the forecast", f"{error}, {where} its interval"))
     else:
         yield f"This checkpoint is from update {run.step:,} of {run.total_steps:,}, so it is not the run's outcome."
         rows += [(f"Loss after update {latest.step:,}", f"{latest.loss:.4f}") for latest in run.evaluations[-1:]]
     if rows:
         yield _table(("Held-out loss", "Nats a token"), rows)
+    if run.forecast:
+        yield from _verdict(run, run.forecast)
+
+
+def _verdict(run: Run, on_record: dict[str, Any]) -> Iterator[str]:
+    try:
+        verdict = judge_run(run, Forecast.from_json(on_record))
+    except (MarinError, KeyError):  # a fork with another budget, or a forecast that the user's own step wrote
+        yield "There is no verdict: the forecast is for a run of another size, or has no ladder on record."
+        return
+    yield f"**Verdict.** {_text(verdict.summary)}"
+    if verdict.caveats:
+        yield "\n".join(f"- {_text(caveat)}" for caveat in verdict.caveats)
 
 
 def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) -> Iterator[str]:
@@ -249,13 +264,14 @@ def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) ->
             _estimate(each.accuracy, each.accuracy_se, ".1%"),
             _estimate(each.normalised_accuracy, each.normalised_accuracy_se, ".1%"),
             f"{each.chance:.1%}",
+            f"{each.bits_per_byte:.4f}",
             str(each.shots),
             _seen(each.overlapping, each.items),
         )
         for name, each in _with_unseen(scores.tasks)
     ]
     if tasks:
-        yield _table(("Task", "Accuracy", "Normalised", "Chance", "Shots", "Items"), tasks)
+        yield _table(("Task", "Accuracy", "Normalised", "Chance", "Bits per byte", "Shots", "Items"), tasks)
     for name, each in scores.tasks.items():
         if each.first_prompt is not None:
             shape = f", whose shape is {each.shape}" if each.shape else ""

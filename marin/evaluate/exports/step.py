@@ -19,6 +19,7 @@ from marin.errors import MarinError
 from marin.evaluate.exports.config import DTYPES, ExportConfig
 from marin.evaluate.exports.loading import CONFIG_FILE, OWN_LAYOUT
 from marin.evaluate.scores import read_scores
+from marin.executor.planning.corrections import StoredResult, corrected
 from marin.executor.store.storage import is_local
 from marin.executor.upkeep.catalog import find
 from marin.model import LevanterModel
@@ -79,6 +80,16 @@ def _label_in(evaluation: ExecutorStep, weights: Input) -> str:
     raise MarinError(f"{evaluation.name} does not score {weights.label}, which is to be exported. Add it there.")
 
 
+def _follows_a_forecast(stored: StoredResult) -> bool:
+    """Whether a step that the exported run is declared with waits for another, as a hero does for its forecast."""
+    step = stored.config.checkpoint.step
+    while step and not step.after:
+        start = getattr(step.config, "start", None)
+        step = start.step if isinstance(start, Input) else None
+    return step is not None
+
+
+@corrected("verdict", "a model card left out the verdict and its caveats", affects=_follows_a_forecast)
 def write_export(config: ExportConfig, ctx: Context) -> None:
     from marin.evaluate.exports.model_card import model_card
     from marin.evaluate.exports.shards import model_arrays

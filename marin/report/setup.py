@@ -1,0 +1,73 @@
+"""What was trained, in the few lines that a reader needs to repeat it. All of it comes from the run's records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from marin.data.tokens.tokenizer import TrainTokenizerConfig
+from marin.errors import MarinError
+from marin.executor.upkeep.catalog import label_of
+from marin.train import Run
+from marin.train.run_records import RunRecord
+
+_SHAPE = ("family", "width", "layers", "heads", "head_size", "context", "attention", "feed_forward")
+_EXPERTS = ("experts", "experts_per_token", "expert_width", "shared_experts")
+
+
+def describe_setup(run: Run, record: RunRecord) -> dict[str, str]:
+    """`record` is that of the run's last training step."""
+    settings = run.config
+    dense = settings.get("model.dense")
+    routed = not (dense or settings.get("model.feed_forward"))
+    shape = [f"model.{name}" for name in (*_SHAPE, *(_EXPERTS if routed else ()))]
+    shape += [name for name in settings if name.startswith("model.fields.")]  # of one of Levanter's models
+    rates = [name for name in settings if name.startswith("optimizer.") and name.endswith(("lr", "warmup", "ratio"))]
+    rates += [name for name in settings if name.partition(".")[0] == "schedule"]
+    return {
+        "Seed": str(settings["seed"]),
+        "Shape": _listed(settings, shape) + (", dense" if dense else ""),
+        "Batch": _batches(run, record),
+        "Learning rates": _listed(settings, ["optimizer", *rates]),
+        "Tokenizer": f"{settings['model.vocab_size']:,} tokens, {_tokenizer(record)}",
+        "Commit": _commits(record),
+    }
+
+
+def _listed(settings: Mapping[str, Any], names: list[str]) -> str:
+    given = [name for name in names if settings.get(name) is not None]
+    return ", ".join(f"{name.rpartition('.')[2]} {settings[name]}" for name in given)
+
+
+def _batches(run: Run, record: RunRecord) -> str:
+    """The batch as the run began, and each change to it."""
+    sizes: list[tuple[str, int]] = []
+    for leg in record.legs:
+        size = f"{leg.batch:,} sequences of {leg.context:,} tokens"
+        if not sizes or sizes[-1][0] != size:
+            sizes.append((size, leg.step))
+    stretches = ", then ".join(f"{size} from update {step + 1:,}" if step else size for size, step in sizes)
+    return f"{stretches}; {run.total_steps:,} updates in all"
+
+
+def _tokenizer(record: RunRecord) -> str:
+    try:
+        reference = record.tokenizer
+        config = record.producer(reference).start.identity["config"]
+    except (MarinError, KeyError):  # the run was copied here without its data, or its mixture is the user's own
+        return "of which the store has no record"
+    config = config if isinstance(config, dict) else {}  # a user's own step may have any config
+    kind = "BPE trained on the corpus" if config.get("$class") == TrainTokenizerConfig.__name__ else config.get("name")
+    return f"{kind or 'from files'} ({label_of(reference['step'], reference['key'])})"
+
+
+def _commits(record: RunRecord) -> str:
+    """The state of the script's repository in each attempt that trained, since a long run may span several."""
+    states = []
+    for phase in reversed(record.ancestry()):
+        for attempt in phase.attempt.entry.run_attempts(phase.attempt.run):
+            if git := attempt.start.environment.get("git"):
+                states.append(f"{git['commit']}{' with uncommitted changes' if git['dirty'] else ''}")
+            else:
+                states.append("none on record, as the script was in no git repository")
+    return "; then ".join(dict.fromkeys(states))
