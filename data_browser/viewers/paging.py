@@ -14,6 +14,7 @@ class Window:
     start: int = 0
     wanted: str = ""
     whole: bool = False
+    encoding: str = ""  # of the file, where its first bytes do not tell
 
 
 @dataclass

@@ -16,7 +16,7 @@ from data_browser.viewers.paging import Window, take_page
 from data_browser.visit import Shown
 from marin.basics.delimited import BrokenRowError, Layout, find_layout, read_rows
 from marin.basics.number_checks import is_number
-from marin.basics.text import BYTE_ORDER_MARK, INVALID, MARK_INVALID, SPREADSHEET, encoding_of
+from marin.basics.text import BYTE_ORDER_MARK, INVALID, MARK_INVALID, SPREADSHEET, checked_encoding, encoding_of
 from marin.data.reading.formats import (
     HEADER_SEARCH_LINES,
     BadRecord,
@@ -61,22 +61,34 @@ def view_file(file: UPath, window: Window) -> Shown:
     ending = ending_of(file.name)
     if ending == ".safetensors":  # its first bytes may spell a line of text
         return {"kind": "binary"}
-    with open_content(file, file.name) as content:
+    declared = checked_encoding(window.encoding) if window.encoding else None
+    with open_content(file, file.name, encoding=declared) as content:
         if content.format == "parquet":
             return _parquet(content, window)
-        if content.format == "csv":
-            return _csv(content, ending, window)
         if content.format is None and b"\0" in content.head and INVALID in content.start():
             return {"kind": "binary"}  # its zero bytes may have passed for UTF-16
-        if content.format != "json":
-            return _text(content.text(None), window)
-        if ending in _JSON_LINES or _has_a_value_a_line(content):
-            return _table(_json_rows(content), window)
-        data = content.stream.read(INDENTED_JSON_BYTES + 1)
-        if len(data) <= INDENTED_JSON_BYTES:
-            return _json(data.decode(content.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK), window)
-    with open_content(file, file.name) as content:  # too large to indent, so most likely a list of records
+        if content.format == "csv" and not declared:
+            content = dataclasses.replace(content, encoding=encoding_of(content.head, SPREADSHEET))
+        shown = _decoded(content, ending, window)
+    if shown is None:
+        with open_content(file, file.name, encoding=declared) as content:
+            shown = _table(_json_rows(content), window)
+    is_unusual = content.encoding != "utf-8" or INVALID in content.start(CHUNK_BYTES)[:-1]
+    return shown | {"encoding": content.encoding} if is_unusual else shown
+
+
+def _decoded(content: Content, ending: str, window: Window) -> Shown | None:
+    """None for JSON that is too large to indent, which is most likely a list of records."""
+    if content.format == "csv":
+        return _csv(content, ending, window)
+    if content.format != "json":
+        return _text(content.text(None), window)
+    if ending in _JSON_LINES or _has_a_value_a_line(content):
         return _table(_json_rows(content), window)
+    data = content.stream.read(INDENTED_JSON_BYTES + 1)
+    if len(data) > INDENTED_JSON_BYTES:
+        return None
+    return _json(data.decode(content.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK), window)
 
 
 def _has_a_value_a_line(content: Content) -> bool:
@@ -126,7 +138,6 @@ def _json_rows(content: Content) -> Iterator[tuple[int, Row]]:
 
 
 def _csv(content: Content, ending: str, window: Window) -> Shown:
-    content = dataclasses.replace(content, encoding=encoding_of(content.head, SPREADSHEET))
     head = content.start(CHUNK_BYTES)
     layout = find_layout(head, is_tsv=ending == ".tsv", header_within=HEADER_SEARCH_LINES)
     if layout is None:
@@ -141,7 +152,7 @@ def _csv_rows(text: IO[str], layout: Layout) -> Iterator[Row]:
     names = [name if name and counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(layout.header, 1)]
     try:
         for _, row in read_rows(iter(lambda: text.readline(RECORD_BYTES + 1), ""), layout, RECORD_BYTES):
-            if any(row):
+            if "".join(row).strip():
                 yield {names[at] if at < len(names) else f"({at + 1})": cell for at, cell in enumerate(row)}
     except BrokenRowError as error:
         yield {"(unreadable)": f"Line {error.line:,}: {error.problem}. Download the file to see the rest."}

@@ -47,12 +47,13 @@ def files(visit: Visit) -> Shown:
 
 
 def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
-    """One side of the page. Each has its own `path`, `start`, `whole` and `plain` in the address, and both use `q`."""
+    """One side of the page. In the address, both use `q`, and each has the other parameters for itself."""
     path = visit.text(f"{side}path")
-    window = Window(visit.number(f"{side}start"), visit.text("q"), bool(visit.text(f"{side}whole")))
+    whole, encoding = bool(visit.text(f"{side}whole")), visit.text(f"{side}encoding")
+    window = Window(visit.number(f"{side}start"), visit.text("q"), whole, encoding)
 
     def link(**changes: Any) -> str | None:
-        fresh = {"start": 0, "whole": 0} | ({"plain": 0} if "path" in changes else {})
+        fresh = {"start": 0, "whole": 0} | ({"plain": 0, "encoding": ""} if "path" in changes else {})
         query = dict(visit.query) | {f"{side}{name}": value for name, value in (fresh | changes).items()}
         return visit.link("files", **query | {"split": int(not alone)} | ({"q": ""} if "path" in changes else {}))
 
@@ -60,6 +61,7 @@ def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
     located = _IN_ENTRY.fullmatch(path)
     pane = {
         "path": path,
+        "side": side,
         "window": window,
         "link": link,
         "crumbs": [(name, "/".join(segments[: index + 1])) for index, name in enumerate(segments)],

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from marin.basics.text import BYTE_ORDER_MARK
 
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}  # the least likely within a cell first
-SAMPLE_LINES, SAMPLE_SIZE = 100, 1 << 18  # how much of a file decides its layout
+SAMPLE_LINES = 100  # how much of a file decides its layout
 _FIGURE = re.compile(r"\s*[-+]?\d[\d\W]*")  # a number, a date or a time
 _IDENTIFIER = re.compile(r"\S*\d\S*")
 
@@ -61,7 +61,7 @@ def find_layout(
     `names_in` counts a row's cells that name a column which the caller wants. The header is the row with the most of
     them that cannot be a data row. A `delimiter` or `quoted` that the user has declared is not questioned.
     """
-    filled, text = itertools.count(), io.StringIO(head[:SAMPLE_SIZE].removeprefix(BYTE_ORDER_MARK), newline="")
+    filled, text = itertools.count(), io.StringIO(head.removeprefix(BYTE_ORDER_MARK), newline="")
     lines = list(itertools.takewhile(lambda line: line.isspace() or next(filled) < SAMPLE_LINES, text))
     usual = "\t" if is_tsv else ","
     tables = {mark: _sample(lines, mark, quoted) for mark in delimiter or DELIMITERS}
@@ -133,15 +133,19 @@ def _is_spaced(cells: list[str]) -> bool:
     return bool(later) and all(cell.startswith(" ") for cell in later)
 
 
-def _is_padded(rows: _Rows, line: int) -> bool:
+def _is_padded(lines: list[str], rows: _Rows, delimiter: str, line: int) -> bool:
     """Spaces in the header alone say nothing about the cells, whose own must be kept."""
-    header, *below = (cells for number, cells in rows.items() if number >= line)
+    if not _is_spaced(header := rows[line]):
+        return False
+    below = {number: cells for number, cells in rows.items() if number > line and len(cells) >= len(header)}
     # Until its padding is known, a quoted cell may seem to be several. So only the first delimiter of a row is judged.
-    return _is_spaced(header) and all(cells[1][:1] in " " for cells in below if len(cells) >= len(header))
+    # Some writers put no space before a quotation mark.
+    starts = [cells[1][:1] for number, cells in below.items() if f'{delimiter}"' not in lines[number - 1]]
+    return all(start in " " for start in starts) and bool(starts or not below)
 
 
 def _layout(lines: list[str], rows: _Rows, delimiter: str, line: int, is_tsv: bool, quoted: bool | None) -> Layout:
-    padded = _is_padded(rows, line)
+    padded = _is_padded(lines, rows, delimiter, line)
     quoting = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
     reader = csv.reader(lines[line - 1 :], delimiter=delimiter, skipinitialspace=True, quoting=quoting)
     header = tuple(name.strip() for name in next(reader))

@@ -62,6 +62,14 @@ def test_every_form_gives_the_same_pages(name, tmp_path):
     assert texts(file, start=33, whole=True) == ([expected[33]], 34)
 
 
+@pytest.mark.parametrize(("name", "guess"), [("a.csv", "cp1252"), ("a.jsonl", "utf-8")])
+def test_a_doubtful_encoding_is_named_and_can_be_given(tmp_path, name, guess):
+    content = "id,text\n1,туман\n" if name == "a.csv" else '{"text": "туман"}\n'
+    (tmp_path / name).write_bytes(content.encode("cp1251"))
+    assert view_file(to_path(str(tmp_path / name)), Window())["encoding"] == guess
+    assert texts(tmp_path / name, encoding="cp1251") == (["туман"], None)
+
+
 def test_the_first_page_needs_only_the_start_of_a_file(tmp_path):
     lines = "".join(json.dumps({"text": f"{number} {'x' * 500}"}) + "\n" for number in range(10_000))
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode(), 1)[:-2000])

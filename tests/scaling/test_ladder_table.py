@@ -112,6 +112,11 @@ def test_an_encoding_is_named_when_it_is_chosen_and_can_be_given(read, capsys):
         read(CLEAN.replace("large", "größer").encode("cp1252"), encoding="utf-8")
 
 
+def test_a_header_may_be_of_any_length(read):
+    unused = "".join(f",{'metric/' * 100}{number}" for number in range(500))
+    assert read("\n".join([HEADER + unused, *(row + ",1" * 500 for row in ROWS)])).curves == CURVES
+
+
 def test_sparse_json_keeps_only_the_cells_that_are_filled():
     _, rows = tables._json_table("".join(json.dumps({"loss": 3, f"key{i}": 1}) + "\n" for i in range(500)), "a")
     assert sum(len(cells) for _, cells in rows) == 1000

@@ -15,7 +15,6 @@ import pyarrow.parquet as pq
 
 from marin.basics.delimited import (
     SAMPLE_LINES,
-    SAMPLE_SIZE,
     BrokenRowError,
     LargeRowError,
     Layout,
@@ -27,8 +26,10 @@ from marin.basics.text import BYTE_ORDER_MARK, INVALID
 from marin.data.reading.names import ending_of, unknown_format
 from marin.data.reading.streams import CHUNK_BYTES, Content, is_garbled
 from marin.data.tasks.shapes import shape_of
+from marin.errors import MarinError
 
 HEADER_SEARCH_LINES = 20
+_SAMPLE_BYTES = 1 << 18  # of a table, to find its layout
 _BLANK = " \t\r\n" + BYTE_ORDER_MARK
 _BETWEEN_VALUES = re.compile(rf"[\s,{BYTE_ORDER_MARK}]*")
 _DECODER = json.JSONDecoder(strict=False)
@@ -123,8 +124,8 @@ def _not_json(error: Exception, fatal: bool = False) -> BadRecord:
 def _json_values(text: TextIO, request: Request) -> Records:
     """The elements of an array, or values that follow one another, which Python's decoder takes from a moving buffer.
 
-    ijson and json-stream do not read all that Python writes: the first refuses NaN and garbles the character after
-    half a surrogate pair, the second refuses such a half, and neither can name a record's line.
+    The streaming libraries do not read all that Python writes. ijson refuses NaN, and the compiled parsers of both
+    ijson and json-stream refuse half a surrogate pair. Neither can name a record's line, or bound its size.
     """
     buffer, position, line, in_array = "", 0, 1, False
     while True:
@@ -169,7 +170,7 @@ def _unparsed(error: Exception, buffer: str, position: int, line: int, request: 
 
 
 def _informed_of_table(request: Request, content: Content, name: str) -> Request:
-    wanted, head = {field.casefold(): field for field in request.fields}, content.start(SAMPLE_SIZE)
+    wanted, head = {field.casefold(): field for field in request.fields}, content.start(_SAMPLE_BYTES)
 
     def field_of(heading: str) -> str | None:
         return wanted.get(heading.strip(_BLANK + '"').strip().casefold()) if len(heading) < 1000 else None
@@ -185,15 +186,27 @@ def _informed_of_table(request: Request, content: Content, name: str) -> Request
     if layout is None:
         return request
     layout = dataclasses.replace(layout, header=tuple(field_of(heading) or heading for heading in layout.header))
-    scores: list[str] = []
-    if request.fields[1:] and request.fields[1] in layout.header:
-        column = layout.header.index(request.fields[1])
-        with contextlib.suppress(BrokenRowError):  # the head may end within a row
-            rows = itertools.islice(read_rows(io.StringIO(head, newline=""), layout, CHUNK_BYTES), SAMPLE_LINES)
-            scores.extend(cells[column] for _, cells in rows if len(cells) > column)
+    sample: list[dict[str, str]] = []
+    with contextlib.suppress(BrokenRowError):  # the head may end within a row
+        for _, cells in itertools.islice(read_rows(io.StringIO(head, newline=""), layout, CHUNK_BYTES), SAMPLE_LINES):
+            sample.append(dict(zip(layout.header, cells, strict=False)))
+    if _is_headless(layout.header, sample, request.fields[0]):
+        raise MarinError(
+            f"{name}, line {layout.header_line}: it looks like a row of data, and not like a header. "
+            "Put a line above it that names the columns, or rename those that are numbers."
+        )
+    scores = [row[field] for row in sample for field in request.fields[1:] if field in row]
     # Spreadsheets write semicolons in the countries where the comma is the decimal mark.
     usual = "," if layout.delimiter == ";" and any("," in score for score in scores) else None
     return dataclasses.replace(request, layout=layout, decimal_mark=decimal_mark_of(scores) or usual)
+
+
+def _is_headless(header: tuple[str, ...], rows: list[dict[str, str]], field: str) -> bool:
+    """Whether the first row has the wanted name only as a value, as `1,text,Fog` has above `2,html,Rain`."""
+    if field not in header:
+        return False
+    recurs = any(row.get(field) == field and tuple(row.values()) != header for row in rows)
+    return header[0].isdigit() or (recurs and any(cell.isdigit() or cell.endswith(".") for cell in header))
 
 
 def _csv_records(content: Content, request: Request) -> Records:

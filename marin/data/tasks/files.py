@@ -12,7 +12,7 @@ from upath import UPath
 from marin.basics.delimited import find_layout
 from marin.data.reading.formats import BadRecord, Request, informed, records_in
 from marin.data.reading.names import TASK_FORMATS, data_files
-from marin.data.reading.streams import CHUNK_BYTES, Content, open_content
+from marin.data.reading.streams import Content, open_content
 from marin.data.tasks.fields import READINGS
 from marin.data.tasks.items import BadItemError, Item, Record
 from marin.data.tasks.shapes import (
@@ -132,7 +132,7 @@ def holds_task(url: str, file_format: str | None, encoding: str | None) -> bool:
 
 def _is_table_of_questions(content: Content) -> bool:
     """Whether it is like MMLU's original tables: no header, and rows of a question, four choices and a letter."""
-    layout = find_layout(content.start(CHUNK_BYTES), is_tsv=False, header_within=1)
+    layout = find_layout(content.start(1 << 18), is_tsv=False, header_within=1)
     row = layout.header if layout else ()
     return len(row) == 6 and row[-1] in ("A", "B", "C", "D") and "text" not in row
 

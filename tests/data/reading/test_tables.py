@@ -51,6 +51,12 @@ def test_a_data_row_never_becomes_the_header(tmp_path, name, content, fields):
     assert f"no field 'text'. Its fields are: {fields} (" in first.problem
 
 
+@pytest.mark.parametrize("content", ["1,text,Fog\n2,html,Rain\n", "text,Fog came.\nhtml,Rain fell.\ntext,Sun shone.\n"])
+def test_a_table_without_a_header_is_refused(tmp_path, content):
+    with pytest.raises(MarinError, match="line 1: it looks like a row of data"):
+        texts_in(tmp_path, "a.csv", content)
+
+
 @pytest.mark.parametrize(
     "above",
     [
@@ -78,6 +84,10 @@ def test_titles_above_the_header_are_passed_over(tmp_path, above):
         ("a.tsv", "A title\nid,text\n1,Fog\n", ["Fog"]),
         ("a.csv", '"a;text;b",text\nx,Fog\n', ["Fog"]),
         ("a.csv", 'id, text\n1, "Fog, then rain"\n2, Sun\n', ["Fog, then rain", "Sun"]),
+        ("a.csv", 'id, text\n1,"Fog, then rain"\n2, Sun\n', ["Fog, then rain", "Sun"]),
+        ("a.csv", 'id, text\n1," Fog "\n', [" Fog "]),
+        ("a.csv", "text,2019,2020\nFog,1,2\n", ["Fog"]),
+        ("a.csv", "text,count\nthe,9\ntext,2\n", ["the", "text"]),
         ("a.csv", "id | text \n1  | Fog  \n", ["Fog"]),
         ("a.csv", "id,text\r1, Fog\r2,NA\r", [" Fog", "NA"]),
         ("a.tsv", unquoted(['"Go," she said.', '"Stay"', 'A 5" disk']), ['"Go," she said.', '"Stay"', 'A 5" disk']),
