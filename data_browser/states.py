@@ -96,7 +96,7 @@ def entry_of(store: ConfinedStore, step: StepState) -> Entry:
 
 
 def title_of(launch: Launch) -> str:
-    return f"{launch.experiment} \u00b7 {launch.scale}" if launch.scale else launch.experiment
+    return " \u00b7 ".join(filter(None, [launch.experiment, launch.scale, launch.label]))
 
 
 def state_of(attempt: Attempt) -> str:

@@ -11,6 +11,7 @@ from marin.executor import Attempt, Entry, Launch, Store
 from marin.executor.step import KEY
 from marin.executor.store.launches import list_launches, read_launch, series_in
 from marin.executor.store.storage import is_local
+from marin.executor.upkeep.catalog import entries_in_reach, having_key
 
 RECENT_LAUNCHES = 10
 
@@ -66,6 +67,11 @@ class ConfinedStore(Store):
             raise NotFound(f"{key!r} is not a key: a key has 32 hex digits.")
         self.check_folder(f"{self.prefix}/{name}/{key}")
         return super().entry(name, key, with_files=with_files)
+
+    def named(self, name: str, key: str) -> list[Entry]:
+        """What `name:key` can mean on the command line. `key` is the start of one, or a label."""
+        self.check_folder(f"{self.prefix}/_runs")
+        return having_key(self, entries_in_reach(self, name), key) if name else []
 
     def keys(self, name: str) -> list[str]:
         self.url_of(name)

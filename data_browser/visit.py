@@ -9,6 +9,7 @@ from starlette.datastructures import QueryParams
 from data_browser.states import LaunchState, launch_state
 from data_browser.store import RECENT_LAUNCHES, ConfinedStore, NotFound
 from marin.executor import Entry, Launch
+from marin.executor.upkeep.catalog import label_of
 
 type Shown = dict[str, Any]
 
@@ -60,9 +61,15 @@ class Visit:
         return self.locate(view, QueryParams([*self.query.multi_items(), ("all", "1")]))
 
     def entry(self) -> Entry | None:
-        """The step that the address names, under its `key`, or else under its current one."""
-        name, key = self.text("name"), self.text("key")
-        return self.store.entry(name, key) if key else self.store.current(name) if name else None
+        """The step that the address names, under its `key` or as NAME:KEY, or else under its current key."""
+        if self.text("key"):
+            return self.store.entry(self.text("name"), self.text("key"))
+        name, _, key = self.text("name").partition(":")
+        if not key:
+            return self.store.current(name) if name else None
+        if len(found := self.store.named(name, key)) > 1:
+            raise NotFound(f"{name}:{key} could be any of {', '.join(label_of(*each.place) for each in found)}.")
+        return found[0] if found else None
 
     def text(self, name: str) -> str:
         return self.query.get(name, "")

@@ -52,6 +52,7 @@ class Options:
     kernels: str | None = None  # gpu or plain, in place of the scale's own. On a CPU the GPU's run in an interpreter
     rehearse: bool = False  # fetch and keep nothing: try each training step on these machines, and measure its days
     profile: bool = False  # trace a few updates of each run into its logs
+    label: str | None = None  # a word by which to find these results later, as local/hero:LABEL. It reruns nothing
 
     def __post_init__(self) -> None:
         if self.kernels is not None and self.kernels not in KERNELS:
@@ -65,6 +66,8 @@ class Options:
             raise MarinError(f"--gpus is beyond any cluster. The most is {MOST_GPUS:,}.")
         if sum(map(bool, (self.hero_flops, self.days, self.deadline))) > 1 or (self.days and not self.gpus):
             raise MarinError("Give one budget: --hero_flops, or --gpus with --days, or --gpus with --deadline.")
+        if self.label is not None and not re.fullmatch(r"\w[\w.+=@,-]{0,63}", self.label):
+            raise MarinError(f"--label is {self.label!r}. Make it one word of up to 64 letters, digits and _.+=@,-")
         if self.card is not None:
             card_named(self.card)
         if self.utilisation is not None and not 0.001 <= self.utilisation <= 1:

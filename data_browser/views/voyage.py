@@ -23,10 +23,10 @@ _MOST_OVERLAID_AT_FIRST = 8
 
 def voyage(visit: Visit) -> Shown:
     store = visit.store
-    launch = visit.launch(runs_of)
+    launch, name = _earlier_run(store, asked) if ":" in (asked := visit.text("run")) else (visit.launch(runs_of), asked)
     if launch is None or not runs_of(launch):
         return {"launch": launch, "subject": None, "live": launch is None}
-    name = visit.text("run") or main_run(launch)
+    name = name or main_run(launch)
     if name not in runs_of(launch):
         raise NotFound(f"This launch has no run named {name}. Its runs are {', '.join(runs_of(launch))}.")
     state = visit.state(launch)
@@ -60,6 +60,21 @@ def voyage(visit: Visit) -> Shown:
     if readable:
         shown["charts"]["runs"] = runs_chart(readable, "flops", held_out=True)
     return shown
+
+
+def _earlier_run(store: ConfinedStore, label: str) -> tuple[Launch, str]:
+    """The latest launch with the run that NAME:KEY means, and that run's name."""
+    name, _, key = label.partition(":")
+    entries = store.named(name, key)
+
+    def runs_in(launch: Launch) -> list[str]:
+        """Its runs that have all the entries, which under a label are the phases of one run."""
+        keyed = {run: {(step, launch.steps[step]["key"]) for step in steps} for run, steps in runs_of(launch).items()}
+        return [run for run, places in keyed.items() if places >= {entry.place for entry in entries}]
+
+    if not entries or not (launch := store.latest_launch(runs_in)):
+        raise NotFound(f"This store has no run {label!r}, or it has several. `marin table --all` lists them.")
+    return launch, runs_in(launch)[0]
 
 
 def _history(run: LaunchedRun) -> Run | str:
@@ -140,6 +155,7 @@ def overlay(visit: Visit) -> Shown:
     choices, chosen = _runs_in(visit.launches()), visit.query.getlist("run")
     if not choices or not choices.keys() >= set(chosen):  # such as in a link to an old run
         choices = _runs_in(launch for launch in visit.store.newest_launches() if isinstance(launch, Launch))
+    choices |= {label: _earlier_run(visit.store, label) for label in chosen if ":" in label and label not in choices}
     if unknown := [label for label in chosen if label not in choices]:
         raise NotFound(f"This store has no run {unknown[0]!r}.")
     if not chosen and not visit.text("chosen"):

@@ -16,7 +16,9 @@ from marin.executor.upkeep.following import read_log
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "ls", ls, lists=True)
-    parser.add_argument("pattern", nargs="?", default="", metavar="REGEX", help="only steps whose name matches")
+    parser.add_argument(
+        "pattern", nargs="?", default="", metavar="REGEX", help="only steps whose name matches. It may end in :KEY"
+    )
     parser.add_argument("-a", "--all", action="store_true", help="every key of each step, not only the current one")
 
     add_step(add_command(subparsers, "show", show, lists=True))
@@ -44,8 +46,11 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
 def ls(arguments: argparse.Namespace) -> int:
     """List the steps in a store."""
     store = open_store(arguments)
-    entries = catalog.all_entries(store, arguments.pattern)
-    rows = store.storage.map(catalog.summary, entries if arguments.all else catalog.current_entries(store, entries))
+    pattern, key = catalog.split_pattern(arguments.pattern)
+    entries = catalog.having_key(store, catalog.all_entries(store, pattern), key)
+    rows = store.storage.map(
+        catalog.summary, entries if arguments.all or key else catalog.current_entries(store, entries)
+    )
     if arguments.json:
         print_json(rows)
         return 0

@@ -7,16 +7,20 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from marin.basics.formatting import printable
+from marin.basics.formatting import plural, printable
 from marin.cli.common import add_command, open_store
 from marin.errors import MarinError
+from marin.executor.store.launches import labelled_keys
 from marin.executor.store.storage import to_path
+from marin.executor.upkeep.catalog import SHORT_KEY, split_pattern
 
 if TYPE_CHECKING:
+    from marin.executor import Store
     from marin.train import Run
+    from marin.train.run_records import RunRecord
 
 _SUFFIXES = {".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
 _SAME_SIZE = 0.1  # runs within this share of each other in parameters and tokens count as one size
@@ -24,7 +28,10 @@ _SAME_SIZE = 0.1  # runs within this share of each other in parameters and token
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "table", table)
-    parser.add_argument("pattern", nargs="?", default="", metavar="REGEX", help="only runs whose name matches")
+    parser.add_argument(
+        "pattern", nargs="?", default="", metavar="REGEX", help="only runs whose name matches. It may end in :KEY"
+    )
+    parser.add_argument("-a", "--all", action="store_true", help="also every earlier result, as NAME:KEY")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--format", choices=_SUFFIXES.values(), help="default: by the suffix of FILE, else csv")
     formats.add_argument("--json", dest="format", action="store_const", const="json", help="as --format json")
@@ -40,12 +47,29 @@ def table(arguments: argparse.Namespace) -> int:
     """
     from marin.report.run_table import FORMATS, chosen_columns, telling_columns
     from marin.scaling.ladder_table import FIELDS
-    from marin.train.runs import find_runs
+    from marin.train.runs import find_runs, read_records
 
     kind = arguments.format or _format_of(arguments.output)
-    runs = find_runs(open_store(arguments), arguments.pattern, metrics=arguments.ladder)
-    rows = _evaluations(runs) if arguments.ladder else [run.row() for run in runs]
-    columns: Sequence[str] = FIELDS if arguments.ladder else telling_columns(runs)
+    store = open_store(arguments)
+    records = find_runs(store, arguments.pattern, earlier=arguments.all or not arguments.ladder)
+    labels = _labels(store, records)
+    if not (arguments.all or split_pattern(arguments.pattern)[1]):
+        shown = {name: record for name, record in records.items() if ":" not in name or name in labels}
+        if hidden := len(records) - len(shown):
+            print(
+                f"Not shown: {plural(hidden, 'earlier result')} of these runs. --all lists every one.", file=sys.stderr
+            )
+        records = shown
+    runs = read_records(store, records, metrics=arguments.ladder)
+    if arguments.ladder:
+        rows, columns = _evaluations(runs), list(FIELDS)
+    else:
+        rows, columns = [run.row() for run in runs], telling_columns(runs)
+        marks = {"label": labels} if labels else {}
+        if arguments.all or labels:
+            marks["key"] = {name: record.attempt.entry.key[:SHORT_KEY] for name, record in records.items()}
+        rows = [row | {column: by_run.get(row["run"]) or None for column, by_run in marks.items()} for row in rows]
+        columns[1:1] = marks
     if arguments.columns is not None:
         columns = chosen_columns(rows, [name.strip() for name in arguments.columns.split(",")])
     text = FORMATS[kind](columns, rows)
@@ -54,6 +78,21 @@ def table(arguments: argparse.Namespace) -> int:
     else:
         _save(text, arguments.output)
     return 0
+
+
+def _labels(store: Store, records: Mapping[str, RunRecord]) -> dict[str, str]:
+    """The labels of each run that is the latest under some label, or the latest without one ("").
+
+    It is empty unless some of these runs have a label, for then the current runs are all that there is to show.
+    """
+    launched = labelled_keys(store.prefix)
+    found = {
+        name: [label for label, keys in launched.items() if keys.get(entry.name) == entry.key]
+        for name, record in records.items()
+        for entry in [record.attempt.entry]
+    }
+    labels = {name: " ".join(filter(None, each)) for name, each in found.items() if each}
+    return labels if any(labels.values()) else {}
 
 
 def _format_of(path: str | None) -> str:

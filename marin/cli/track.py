@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from marin.cli.common import add_command, open_store, plain, print_json, print_table
 from marin.cli.forecast import add_ladder_flags, interval, method_of, print_caveats, table_options
 from marin.errors import MarinError
+from marin.executor.upkeep.catalog import label_of
 
 if TYPE_CHECKING:
     from marin.executor import Store
@@ -26,7 +27,7 @@ _SILENT_SECONDS = 900  # far longer than a heartbeat, and than the clocks of two
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "track", track, lists=True)
     parser.add_argument(
-        "source", metavar="RUN", help="a run in the store, such as local/hero, or a table of its losses"
+        "source", metavar="RUN", help="a run in the store, as local/hero or local/hero:KEY, or a table of its losses"
     )
     against = parser.add_mutually_exclusive_group()
     against.add_argument("--forecast", metavar="FILE", help="from `marin forecast --json` (default: the run's own)")
@@ -86,7 +87,8 @@ def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict,
         forecast = Forecast.from_json(run.forecast)
     else:
         raise MarinError(f"{arguments.source} did not start after a forecast. Give --forecast or --ladder.")
-    _require_current(store, attempt)
+    if ":" not in arguments.source:
+        _require_current(store, attempt)
     stopped = None if run.finished else _why_stopped(attempt, arguments.source)
     if run.state == "diverged":
         stopped = f"it diverged at step {run.diverged_at:,}."
@@ -97,7 +99,9 @@ def _require_current(store: Store, attempt: Attempt) -> None:
     """Refuse to judge an earlier launch's run, which is all that the store has while a new launch trains its ladder."""
     name = attempt.entry.name
     if attempt.end and store.launched_keys([name]).get(name, attempt.entry.key) != attempt.entry.key:
-        raise MarinError(f"The latest launch has not started {name} yet. Its earlier run is at {attempt.entry.url}.")
+        raise MarinError(
+            f"The latest launch has not started {name} yet. Its earlier run is {label_of(*attempt.entry.place)}."
+        )
 
 
 def _why_stopped(attempt: Attempt, name: str) -> str | None:
@@ -106,7 +110,9 @@ def _why_stopped(attempt: Attempt, name: str) -> str | None:
     if (end := attempt.end) and end.status != "done":
         return f"{latest} ended as {end.status}. {end.error or ''}".strip()
     if end:
-        overdue = attempt.entry.name != name.strip("/") and time.time() - end.time > _SILENT_SECONDS
+        step, _, key = name.strip("/").partition(":")
+        meant_alone = step == attempt.entry.name or (key and attempt.entry.key.startswith(key))
+        overdue = not meant_alone and time.time() - end.time > _SILENT_SECONDS
         return f"{attempt.entry.name} is done, and the next phase has not started." if overdue else None
     if attempt.known_dead or attempt.seconds_silent > _SILENT_SECONDS:
         return f"{latest} has not been heard from for {attempt.seconds_silent / 60:.0f} minutes."

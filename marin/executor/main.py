@@ -55,11 +55,12 @@ def executor_main(
     try:
         kind = options_type(steps) if callable(steps) else None
         flags, options = parse_options(_parser(), kind, sys.argv[1:] if argv is None else list(argv))
+        # Two of the settings are options of the script, if it has them. The others are flags of every script.
+        own = {name: getattr(options, name, None) for name in ("scale", "label")}
         given = {
-            field.name: getattr(flags, field.name) for field in dataclasses.fields(Settings) if field.name != "scale"
+            field.name: getattr(flags, field.name) for field in dataclasses.fields(Settings) if field.name not in own
         }
-        scale = getattr(options, "scale", None)
-        settings = Settings(**given, scale=None if scale is None else str(scale))
+        settings = Settings(**given | {name: str(value) for name, value in own.items() if value is not None})
         with _only_json_on_stdout(flags.json):
             if callable(steps):
                 steps = steps(options) if kind else steps()

@@ -58,8 +58,12 @@ def read_run(run: Input | str, *, prefix: str | os.PathLike[str] | None = None) 
 
 
 def read_runs(pattern: str = "", *, prefix: str | os.PathLike[str] | None = None) -> list[Run]:
-    """The runs in the store at `prefix` whose name matches a regular expression, in order of name."""
-    return find_runs(Store(prefix), pattern)
+    """The runs in the store at `prefix` whose name matches a regular expression, in order of name.
+
+    These are the current ones, unless the pattern ends in `:KEY`.
+    """
+    store = Store(prefix)
+    return read_records(store, find_runs(store, pattern))
 
 
 def run_name(step_name: str) -> str:
@@ -89,39 +93,64 @@ def write_live(run: Run, saved_step: int, logs: UPath) -> None:
     storage_for(url).write(url, json.dumps({"run": summary_of(run), "metrics": rows}).encode())
 
 
-def find_runs(store: Store, pattern: str, *, metrics: bool = True) -> list[Run]:
-    """The runs whose name matches. One that was deleted or has only just begun is left out, with a note."""
-    matches = catalog.matcher(pattern)
+def find_runs(store: Store, pattern: str, *, earlier: bool = False) -> dict[str, RunRecord]:
+    """The latest phase of each current run whose name matches, in order of name.
+
+    With `earlier`, the other results of those names come before the current one, and are called NAME:KEY. A pattern
+    that ends in `:KEY` picks the runs with that key or label.
+    """
+    regex, key = catalog.split_pattern(pattern)
+    matches = catalog.matcher(regex)
     steps = store.names()
     names = {run_name(step) for step in steps if matches(step) or matches(run_name(step))}
     wanted = [step for step in steps if run_name(step) in names]
     entries = [entry for entries in store.storage.map(store.entries, wanted) for entry in entries]
-    latest = _latest_phases(store, catalog.current_entries(store, entries))
+    latest = {} if key else _latest_phases(store, catalog.current_entries(store, entries))
     _warn_if_outdated(store, latest)
+    current = {record.attempt.entry.place for record in latest.values()}
+    others = _last_phases(store, catalog.having_key(store, entries, key)) if key or earlier else []
+    runs = {
+        catalog.label_of(run_name(entry.name), entry.key): record
+        for record in others
+        if (entry := record.attempt.entry).place not in current
+    } | latest
+    if not runs:
+        raise MarinError(f"{store.prefix} has no run to read that matches {pattern!r}. {_known_runs(store)}")
+    return {name: runs[name] for name in sorted(runs, key=lambda name: _natural_order(name.partition(":")[0]))}
+
+
+def read_records(store: Store, runs: Mapping[str, RunRecord], *, metrics: bool = True) -> list[Run]:
+    """The history of each of these runs. One that was deleted or has only just begun is left out, with a note."""
 
     def read(name: str) -> Run | None:
         try:
-            return run_of(store, latest[name].attempt, name, metrics=metrics)
+            return run_of(store, runs[name].attempt, name, metrics=metrics)
         except _NothingToRead as error:
             print(f"Left out: {error}", file=sys.stderr)
             return None
 
-    runs = [run for run in store.storage.map(read, sorted(latest, key=_natural_order)) if run]
-    if not runs:
-        raise MarinError(f"{store.prefix} has no run to read that matches {pattern!r}. {_known_runs(store)}")
-    return runs
+    if not (found := [run for run in store.storage.map(read, list(runs)) if run]):
+        raise MarinError(f"{store.prefix} has no run to read: those that match are deleted, or have only just begun.")
+    return found
 
 
 def training_record(store: Store, name: str) -> RunRecord:
     """The record of the step `name`, or of the latest phase that the run `name` has reached.
 
-    A folder that holds the steps of just one run names that run too, whatever its steps are called.
+    A folder that holds the steps of just one run names that run too, whatever its steps are called. In `NAME:KEY`,
+    the key is that of the run's last step, and the key of an earlier phase gives the run up to there.
     """
     name = name.strip("/")
-    if ":" in name and (record := RunRecord.latest(store, catalog.find(store, name))):  # NAME:KEY
-        return record
+    if ":" in name:
+        found = _last_phases(store, catalog.find_all(store, name))
+        if len(found) > 1:
+            choices = ", ".join(catalog.label_of(*record.attempt.entry.place) for record in found)
+            raise MarinError(f"{name} could be any of {choices}. Name one of these.")
+        if not found:
+            raise MarinError(f"{name} is not a training run. {_known_runs(store)}")
+        return found[0]
     check_name(name, "run")
-    inside = [f"{name}/{child}" for child in store.storage.names(f"{store.prefix}/{name}") if not KEY.fullmatch(child)]
+    inside = catalog.steps_inside(store, name)
     entries = [entry for entry in store.storage.map(store.current, [name, *inside]) if entry]
     runs = _latest_phases(store, entries)
     if name in runs or len(runs) == 1:
@@ -174,6 +203,20 @@ def _continued(record: RunRecord) -> Reference | None:
     step = record.attempt.entry.name
     beside = parent["step"].rpartition("/")[0] == step.rpartition("/")[0] != "" and not record.is_fork
     return parent if beside or run_name(parent["step"]) == run_name(step) else None
+
+
+def _last_phases(store: Store, entries: list[Entry]) -> list[RunRecord]:
+    """The training steps among `entries`, of any key, that no other of them continues. The oldest is first."""
+    trained = [record for record in store.storage.map(lambda entry: RunRecord.latest(store, entry), entries) if record]
+    # By digest, because a later phase stays cached when its parent gets a new key and the same weights.
+    continued = {(start["step"], start["digest"]) for record in trained if (start := _continued(record))}
+
+    def is_last(record: RunRecord) -> bool:
+        step = record.attempt.entry.name
+        return not any((step, part.digest) in continued for part in record.attempt.parts.values())
+
+    last = itertools.compress(trained, store.storage.map(is_last, trained))
+    return sorted(last, key=lambda record: record.attempt.start.time)
 
 
 def _latest_phases(store: Store, entries: list[Entry]) -> dict[str, RunRecord]:

@@ -44,6 +44,7 @@ class Settings:
     backend: str = "ray"
     ray_address: str | None = None
     scale: str | None = None
+    label: str | None = None
 
 
 def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) -> Outcome:
@@ -52,7 +53,7 @@ def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) ->
         raise MarinError(f"There is no back end {settings.backend!r}. Choose one of: {', '.join(BACKENDS)}.")
     store = Store(settings.prefix)
     steps = as_steps(steps)
-    origin = Origin.of_this_process(settings.scale, steps, settings.run_only)
+    origin = Origin.of_this_process(settings.scale, steps, settings.run_only, settings.label)
     with contextlib.ExitStack() as closing:
         display = closing.enter_context(contextlib.closing(Display(stream)))
         closing.enter_context(outages.starting_afresh())

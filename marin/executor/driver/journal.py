@@ -25,18 +25,21 @@ class Origin:
     script: str
     scale: str | None
     run_only: str | None
+    label: str | None = None
 
     @staticmethod
-    def of_this_process(scale: str | None, targets: list[ExecutorStep], run_only: str | None) -> Origin:
+    def of_this_process(
+        scale: str | None, targets: list[ExecutorStep], run_only: str | None, label: str | None
+    ) -> Origin:
         """Without a `scale` option, the scale is the first folder of the targets' names, if they all share it."""
         folders = {step.name.partition("/")[0] if "/" in step.name else None for step in targets}
         scale = scale or (folders.pop() if len(folders) == 1 else None)
         script = getattr(sys.modules.get("__main__"), "__file__", None)
-        return Origin(os.path.realpath(script) if script else "interactive", scale, run_only)
+        return Origin(os.path.realpath(script) if script else "interactive", scale, run_only, label)
 
     @property
     def series(self) -> str:
-        return series_of(self.script, self.scale, self.run_only)
+        return series_of(self.script, self.scale, self.run_only, self.label)
 
 
 class Journal:
@@ -56,13 +59,15 @@ class Journal:
             script=origin.script,
             scale=origin.scale,
             run_only=origin.run_only,
+            label=origin.label,
             driver=this_process(),
             steps={node.name: _describe(node) for node in plan.nodes},
         )
         records.create(launch_url(self._store.prefix, self.launch.id), self.launch)
         plan.sources.save_checksums()
         # `gc` spares the keys of this experiment's last launch, so the plan's check of those need not be repeated.
-        same_series = plan.last_launch is not None and plan.last_launch.series == origin.series
+        # It spares an earlier label's only for some days.
+        same_series = plan.last_launch is not None and plan.last_launch.series == origin.series and not origin.label
         for node in plan.nodes:
             node.note_protection(bool(same_series and node.entry and node.entry.key == plan.last_key(node)))
             self._stake_claims(node)

@@ -32,10 +32,11 @@ class Launch:
     steps: dict[str, dict]
     status: str = "running"  # or done, failed, refused, interrupted; a killed driver leaves "running"
     ended: float | None = None
+    label: str | None = None  # the user's word for this launch's results. It is in no key
 
     @property
     def series(self) -> str:
-        """The same for all launches of one script at one scale and with one `--run_only`."""
+        """The same for all launches of one script at one scale, with one `--run_only` and one label."""
         return series_in(self.id)
 
 
@@ -49,8 +50,9 @@ class Addition:
     chosen: dict[str, dict] = field(default_factory=dict)  # as in `Launch.steps`, for steps whose settings were chosen
 
 
-def series_of(script: str, scale: str | None, run_only: str | None) -> str:
-    return hashlib.sha256(repr((script, scale, run_only)).encode()).hexdigest()[:8]
+def series_of(script: str, scale: str | None, run_only: str | None, label: str | None = None) -> str:
+    terms = (script, scale, run_only, label) if label else (script, scale, run_only)
+    return hashlib.sha256(repr(terms).encode()).hexdigest()[:8]
 
 
 def series_in(launch_id: str) -> str:
@@ -91,6 +93,19 @@ def read_launch(prefix: str, launch_id: str, additions: list[int]) -> Launch | N
         launch.status = addition.status or launch.status
         launch.ended = addition.ended or launch.ended
     return launch
+
+
+def labelled_keys(prefix: str) -> dict[str, dict[str, str | None]]:
+    """For each label, the key that its latest launch with a step gave that step. Launches without one count as "".
+
+    This reads only the latest launch of each series.
+    """
+    listed = list_launches(prefix)
+    latest = sorted({series_in(launch_id): launch_id for launch_id in listed}.values())
+    labels: dict[str, dict[str, str | None]] = {}
+    for launch in filter(None, storage_for(prefix).map(lambda each: read_launch(prefix, each, listed[each]), latest)):
+        labels.setdefault(launch.label or "", {}).update({name: step["key"] for name, step in launch.steps.items()})
+    return labels
 
 
 class LaunchedKeys:

@@ -12,16 +12,18 @@ from marin.errors import MarinError
 from marin.executor.fingerprint.graph import CodeReader
 from marin.executor.fingerprint.marin_code import MarinCode
 from marin.executor.planning.keys import code_differences, explain, watched_code_differences, watched_differences
-from marin.executor.step import check_name
+from marin.executor.step import KEY, check_name
 from marin.executor.store import records
 from marin.executor.store.content import Content, damage, join
 from marin.executor.store.entry import Attempt, Entry, LeaseWatch
+from marin.executor.store.launches import labelled_keys
 from marin.executor.store.storage import absolute, checksum, is_local, storage_for
 from marin.executor.store.store import Store
 
 SHORT_KEY = 8
 
 _BELOW_PREFIX = re.compile(r"(.+?)/([0-9a-f]{32})(/.*)?")
+_PLAIN_KEY = re.compile(f"[0-9a-f]{{{SHORT_KEY},}}")
 
 
 def label_of(name: str, key: str) -> str:
@@ -40,18 +42,47 @@ def split_target(store: Store, target: str) -> tuple[str, str]:
     return name.rstrip("/"), key
 
 
+def split_pattern(pattern: str) -> tuple[str, str]:
+    """The two halves of `REGEX:KEY`. The key is "" if there is none, as in `(?:a|b)`."""
+    regex, colon, key = pattern.rpartition(":")
+    return (regex, key) if colon and not re.search(r"[])]", key) else (pattern, "")
+
+
+def having_key(store: Store, entries: Iterable[Entry], key: str) -> list[Entry]:
+    """The entries that KEY picks in `NAME:KEY`: those of the launches with that label, or else those that it starts."""
+    entries = list(entries)
+    started = [entry for entry in entries if entry.key.startswith(key)]
+    if not key or (started and _PLAIN_KEY.fullmatch(key)):
+        return started
+    labelled = labelled_keys(store.prefix).get(key)
+    return started if labelled is None else [entry for entry in entries if labelled.get(entry.name) == entry.key]
+
+
+def steps_inside(store: Store, name: str) -> list[str]:
+    """The names directly below `name`, such as the phases of a run."""
+    return [f"{name}/{child}" for child in store.storage.names(f"{store.prefix}/{name}") if not KEY.fullmatch(child)]
+
+
+def entries_in_reach(store: Store, name: str) -> list[Entry]:
+    """What `name:KEY` chooses from: the entries of that step, or else of the steps in that folder, such as a run."""
+    if entries := store.entries(name):
+        return entries
+    return [entry for entries in store.storage.map(store.entries, steps_inside(store, name)) for entry in entries]
+
+
 def find_all(store: Store, target: str) -> list[Entry]:
     """Every entry that the target could mean, oldest first. If there is none, the error suggests a name."""
     name, key = split_target(store, target)
-    entries = store.entries(name)
+    entries = entries_in_reach(store, name) if key else store.entries(name)
     if not entries:
         names = store.names()
         close = [other for other in names if f"/{name}/" in f"/{other}/"] or difflib.get_close_matches(name, names, n=1)
         hint = f"Did you mean {' or '.join(close[:4])}?" if close else "`marin ls` lists them."
         raise MarinError(f"{store.prefix} has no step named {name}. {hint}")
-    matching = [entry for entry in entries if entry.key.startswith(key)]
-    if not matching:
-        raise MarinError(f"{name} has no key that starts with {key}. It has {_keys(entries)}.")
+    if not (matching := having_key(store, entries, key)):
+        raise MarinError(
+            f"{name} has no key that starts with {key}, and no result of that label. It has {_keys(entries)}."
+        )
     return matching
 
 
@@ -64,12 +95,13 @@ def find(store: Store, target: str) -> Entry:
         return current
     entries = find_all(store, target)
     if len(entries) > 1:
-        raise MarinError(f"{target} could be any of {_keys(entries)}. Give more of the key.")
+        raise MarinError(f"{target} could be any of {_keys(entries)}. Give more of the key, or one of these.")
     return entries[0]
 
 
 def _keys(entries: list[Entry]) -> str:
-    return ", ".join(entry.key[:SHORT_KEY] for entry in entries)
+    several = len({entry.name for entry in entries}) > 1
+    return ", ".join(label_of(*entry.place) if several else entry.key[:SHORT_KEY] for entry in entries)
 
 
 def matcher(pattern: str) -> Callable[[str], object]:

@@ -57,9 +57,9 @@ def _launches_that_count(launches: list[Launch], busy: set[str], keep_days: floa
     latest = {launch.series: launch for launch in launches}
     # A launch that stopped early never learned some of its keys, so the last finished launch counts as well.
     latest_done = {launch.series: launch for launch in launches if launch.status == "done"}
-    finished_whole: set[tuple[str, str | None]] = set()
+    finished_whole: set[tuple[str, str | None, bool]] = set()
     for launch in reversed(launches):
-        experiment = launch.script, launch.scale
+        experiment = launch.script, launch.scale, bool(launch.label)  # a labelled trial does not overtake its baseline
         overtaken = experiment in finished_whole  # so an old `--run_only` does not keep its results for ever
         if launch.status == "done" and launch.run_only is None:
             finished_whole.add(experiment)
