@@ -124,6 +124,11 @@ def test_a_mistake_in_python_is_named_too(make, message):
         make()
 
 
+def test_a_name_too_long_for_a_file_ends_in_a_message():
+    with pytest.raises(MarinError, match="File name too long"):
+        prepare(DataSpec({"a": "a.jsonl"}, tokenizer="./" + "a" * 5000))
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(MarinError, match=r"Cannot read the data file .*absent\.yaml"):
         load_data_file(tmp_path / "absent.yaml")

@@ -1,7 +1,9 @@
 """The corpus's tokenizer: trained on the sources, or copied from a hub or a folder."""
 
+import errno
 import glob
 import json
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -161,7 +163,7 @@ def _save(tokenizer: "Tokenizer", info: TokenizerInfo, ctx: Context) -> None:
 
 def is_folder(model: str) -> bool:
     """Whether `model` is a path or a URL, as opposed to a name on the hub."""
-    return "://" in model or model.startswith(("/", ".")) or Path(model).exists()
+    return "://" in model or model.startswith(("/", ".")) or os.path.exists(model)
 
 
 def folder_files(folder: str, suffix: str) -> Input:
@@ -202,13 +204,17 @@ def hub_file(
 
 
 def _description(file: Any, label: str) -> Description:
-    if file is None or not file.exists():
-        raise MarinError(f"{label} has no tokenizer.json. transformers' `save_pretrained` writes one.")
     try:
+        if file is None or not file.exists():
+            raise MarinError(f"{label} has no tokenizer.json. transformers' `save_pretrained` writes one.")
         description = json.loads(file.read_bytes())
         _vocab_size(description)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise MarinError(f"The tokenizer.json of {label} is not a Hugging Face tokenizer ({error!r}).") from None
+    except OSError as error:
+        if error.errno not in (errno.ENAMETOOLONG, errno.EACCES, errno.EISDIR):  # an outage is waited out
+            raise
+        raise MarinError(f"Cannot read the tokenizer.json of {label[:200]}: {error.strerror}.") from None
     return description
 
 
