@@ -226,7 +226,7 @@ class Input:
 def source(url_or_glob: str | os.PathLike[str], pin: str | None = None) -> Input:
     """A file, folder or glob from outside the store.
 
-    It counts by content. With `pin` it counts by its URL and that string instead, and planning does not touch it.
+    It counts by content. With `pin` it counts by its URL and that string instead, and planning does not list it.
     """
     # A UPath that is not local has no `__fspath__`, but its string is its URL.
     url = os.fspath(url_or_glob) if isinstance(url_or_glob, os.PathLike) else str(url_or_glob)

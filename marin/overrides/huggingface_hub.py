@@ -104,8 +104,15 @@ def commit_of(url: str) -> str | None:
         ) from None
     except hub.errors.OfflineModeIsEnabled:
         raise Refused(f"{url} needs the hub, and HF_HUB_OFFLINE is set: unset it.") from None
+
+
+def repository_of(url: str) -> str:
+    """The URL without its files, and with its branch, tag or commit."""
+    try:
+        inside = parse_hf_uri(url).path_in_repo
     except ValueError as error:
-        raise MarinError(f"{url} is not of the form hf://datasets/OWNER/NAME/FILES ({error}).") from None
+        raise MarinError(f"{url} is not of the form hf://datasets/OWNER/NAME/FILES: correct it.") from error
+    return url.removesuffix(inside).rstrip("/")
 
 
 def at_commit(url: str, commit: str) -> str:

@@ -82,12 +82,14 @@ class Dispatcher:
             content = self._plan.content(node, path)
             if content is None or node.digests.setdefault(path, content.digest) != content.digest:
                 raise MarinError(f"Its input {declared.label} was replaced during this launch. Run the command again.")
+            content = self._plan.sources.for_attempt(content, _entry_url(node), _first_commit(node, path, content))
             inputs[path] = declared.resolved(content)
             if producer := node.producers.get(path):
                 _require_as_published(declared, content, producer)
                 ref = _result_ref(producer, declared.part) | {"part": declared.part}
             else:
                 ref = {"url": redact_url(getattr(content, "pattern", content.url)), "pin": declared.pin}
+                ref |= {"commit": commit} if (commit := getattr(content, "commit", None)) else {}
             refs[path] = ref | {"subpath": declared.subpath, "digest": content.digest}
         resolved = {declared: inputs[path] for path, declared in node.identity.inputs.items()}
         config = deliver(node.step.config, resolved.__getitem__)
@@ -95,13 +97,14 @@ class Dispatcher:
 
     def _as_recorded(self, node: Node, start: Start) -> _Wiring:
         """A kept run goes on with the config and the inputs that it began with."""
-        inputs = {path: self._recorded_input(ref) for path, ref in start.inputs.items()}
+        inputs = {path: self._recorded_input(node, ref) for path, ref in start.inputs.items()}
         return _Wiring(restore(node.step.config, start.identity, inputs), start.identity, inputs, start.inputs)
 
-    def _recorded_input(self, ref: dict) -> Input:
+    def _recorded_input(self, node: Node, ref: dict) -> Input:
         if "url" in ref:
             declared = source(ref["url"], ref["pin"])
-            found = declared.resolved(self._plan.sources.resolve(declared))
+            content = self._plan.sources.resolve(declared)
+            found = declared.resolved(self._plan.sources.for_attempt(content, _entry_url(node), ref.get("commit")))
             problems = ["it has changed"] if ref["pin"] is None and found.digest != ref["digest"] else []
         else:
             found = self._plan.store.resolve(ref)
@@ -126,6 +129,19 @@ class Dispatcher:
             return None
         commit = next((line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid")), None)
         return {"commit": commit, "dirty": any(not line.startswith(b"#") for line in lines)}
+
+
+def _entry_url(node: Node) -> str:
+    assert node.entry is not None
+    return node.entry.url
+
+
+def _first_commit(node: Node, path: str, content: Content) -> str | None:
+    """The hub's commit that a source was read at, by the parts that this attempt resumes or the result it rebuilds."""
+    if not content.url.startswith("hf://"):
+        return None
+    earlier = node.result or (node.resumes if node.resumes and node.resumes.part_records() else None)
+    return earlier.start.inputs.get(path, {}).get("commit") if earlier else None
 
 
 def _other_code(node: Node) -> list[str]:

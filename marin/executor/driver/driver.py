@@ -65,6 +65,7 @@ def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) ->
                 return Outcome(store, plan.nodes)
             backend = _lazy_backend(plan, settings, display, closing)
             _require_room(plan, backend)
+            _require_sources(plan)
             journal = Journal(plan, origin)
         except outages.Refused:
             raise
@@ -155,6 +156,20 @@ def _require_room(plan: Plan, backend: Callable[[], Backend]) -> None:
             f"{names[0]}{f' (and {len(names) - 1} more)' * (len(names) > 1)} {lack}" for lack, names in lacking.items()
         ]
         raise MarinError("\n".join(lines))
+
+
+def _require_sources(plan: Plan) -> None:
+    """Planning leaves pinned sources alone. Say now if one is closed to us, and not days later, at its step's turn."""
+    for node in plan.nodes:
+        if node.state not in ("run", "waits") or node.undecided:
+            continue
+        pinned = [found for found in node.identity.inputs.values() if found.url and found.pin is not None]
+        # A run on GPUs that resumes from its checkpoints may well not need its sources any more.
+        if not pinned or (node.step.resources.gpu and node.resumes):
+            continue
+        if node.state == "run" or consent.certain_to_run(plan, node):
+            for found in pinned:
+                plan.sources.reach(plan.sources.resolve(found))
 
 
 def _run(plan: Plan, journal: Journal, display: Display, backend: Callable[[], Backend]) -> Outcome:

@@ -175,6 +175,8 @@ class Node:
         done = attempt.status == "done"
         for name in self.wanted_parts if done else self.missing_parts:
             part = attempt.part(name)
+            if part and part.unchecked and part.attempt == attempt.number and not done:
+                continue  # it may have been made from a changed input, which only the end or a successor can tell
             # An unfinished run will make a damaged part again, perhaps with other bytes, so no key may rest on it.
             if part and (done or not (attempt.entry.part_damage([part]) or attempt.entry.part_content(part).edits())):
                 self.lookup.parts[name] = attempt, part

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -121,6 +121,18 @@ class Content:
                 if os.stat(path).st_mtime > moment and checksum(path) != crc:
                     problems.append(f"{name or os.path.basename(path)} was changed")
         return problems
+
+    @property
+    def changeable_files(self) -> int:
+        """How many files a running step has to watch. A bucket's results are checked by their listing beforehand."""
+        if not is_local(self.url):
+            return 0
+        return len(self.manifest) + sum(len(part.manifest) for part in self.parts.values())
+
+    def stamps(self) -> Iterator[object]:
+        """For each of those files, a value that moves when it is written to, or None if the storage has none."""
+        for content in (self, *self.parts.values()) if is_local(self.url) else ():
+            yield from (os.stat(join(content.url, name)).st_mtime_ns for name in content.manifest)
 
     def below(self, subpath: str) -> Content:
         if not subpath:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -112,14 +113,18 @@ class Entry:
 
     def part_damage(self, parts: Collection[PartRecord], check: _Check = losses) -> dict[str, list[str]]:
         """What is wrong with each part that is not sound, from one listing for each attempt that holds any."""
-        listings = {top: _by_part(self.files_in(top)) for top in {part.folder.split("/")[0] for part in parts}}
-        problems = {}
-        for part in parts:
-            top, folder = part.folder.split("/")
-            deleted = part.attempt <= self.gone_through
-            if found := ["it was deleted"] if deleted else check(part.files, listings[top].get(folder, {})):
-                problems[part.name] = found
-        return problems
+        unseen = {part.folder: part for part in parts if part.attempt > self.gone_through}
+        problems = {part.name: ["it was deleted"] for part in parts if part.attempt <= self.gone_through}
+        for top in {folder.split("/")[0] for folder in unseen}:
+            listing = (
+                self._storage.each_file(f"{self.url}/{top}") if self._files is None else self.files_in(top).items()
+            )
+            # A listing gives one folder's files in a row, so that of a million parts need not be held.
+            for folder, files in itertools.groupby(listing, key=lambda file: file[0].partition("/")[0]):
+                part = unseen.pop(f"{top}/{folder}", None)
+                if part and (found := check(part.files, {path.partition("/")[2]: info for path, info in files})):
+                    problems[part.name] = found
+        return problems | {part.name: found for part in unseen.values() if (found := check(part.files, {}))}
 
     @property
     def held_parts(self) -> set[str]:
@@ -356,11 +361,3 @@ def read_beat(attempt_url: str) -> Beat | None:
         return records.load(Beat, f"{attempt_url}.beat")
     except RecordError:
         return None  # beats are not synced, so a power cut may leave an empty one
-
-
-def _by_part(files: dict[str, FileInfo]) -> dict[str, dict[str, FileInfo]]:
-    folders: dict[str, dict[str, FileInfo]] = {}
-    for path, info in files.items():
-        folder, _, name = path.partition("/")
-        folders.setdefault(folder, {})[name] = info
-    return folders

@@ -74,6 +74,7 @@ class PartRecord:
     attempt: int
     order: int  # among its attempt's parts
     time: float = 0.0
+    unchecked: str | None = None  # the stamps of the step's inputs, if they were not looked at for this part
 
 
 @dataclass
@@ -109,6 +110,13 @@ class _LongEnd(End):
         if whole is None:
             raise damaged(self.url, "it was deleted while in use")
         return whole.parts
+
+
+@dataclass
+class Listing:
+    """`listing-<id>.json`: the files of a pinned source, as the run's first attempt saw them."""
+
+    files: dict[str, list]  # relative name -> [size, CRC32C or None]
 
 
 @dataclass
@@ -148,7 +156,7 @@ def plain(value: Any) -> Any:
 def load[R](kind: type[R], url: str) -> R | None:
     """The record at `url`, or None if there is no such file."""
     data = storage_for(url).read(url)
-    return None if data is None else _decode(kind, url, data)
+    return None if data is None else decode(kind, url, data)
 
 
 def load_end(url: str) -> End | None:
@@ -161,20 +169,20 @@ def load_end(url: str) -> End | None:
     storage = storage_for(url)
     head = storage.read_edge(url, _EDGE_BYTES)
     if head is None or len(head) < _EDGE_BYTES:
-        return None if head is None else _decode(End, url, head)
+        return None if head is None else decode(End, url, head)
     before, has_parts, _ = head.partition(b', "parts": {')
     for size in (_EDGE_BYTES, 16 * _EDGE_BYTES) if has_parts else ():
         _, mark, after = (storage.read_edge(url, -size) or b"").rpartition(b', "after": {')
         with contextlib.suppress(RecordError):
             if mark:
-                end = _LongEnd(**vars(_decode(End, url, before + mark + after)))
+                end = _LongEnd(**vars(decode(End, url, before + mark + after)))
                 end.url = url
                 del end.parts
                 return end
     return load(End, url)
 
 
-def _decode[R](kind: type[R], url: str, data: bytes) -> R:
+def decode[R](kind: type[R], url: str, data: bytes) -> R:
     try:
         fields = json.loads(data)
         if fields["format"] > FORMAT:

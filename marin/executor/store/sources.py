@@ -6,16 +6,17 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from marin.basics.outages import Refused
+from marin.basics import outages
 from marin.errors import MarinError
+from marin.executor.store import records
 from marin.executor.store.content import Content, Manifest, differing_files, join
+from marin.executor.store.listing import WILDCARD, list_source
 from marin.executor.store.redaction import redact_url
 from marin.executor.store.storage import FileInfo, absolute, checksum, is_local, storage_for, to_path
 
@@ -23,43 +24,28 @@ if TYPE_CHECKING:
     from upath import UPath
 
     from marin.executor.step import Input
+    from marin.executor.store.entry import Entry
 
 type Checksums = dict[str, list]  # relative name -> [size, stamp, CRC32C]
 
-_WILDCARD = re.compile(r"[*?\[]")
+_LISTING = "listing-"
 # File times are coarse, so a file this fresh could change again and keep its stamp.
 _SETTLED_NANOSECONDS = 2_000_000_000
 
 
-def _scan(url: str) -> tuple[str, dict[str, FileInfo]]:
-    """The location that names are relative to, and the files."""
-    storage = storage_for(url)
-    wildcard = None if url.startswith("http") else _WILDCARD.search(url)
-    try:
-        if (is_local(url) or not wildcard) and (info := storage.info(url)):
-            return url, {"": info}
-        if files := storage.files(url):
-            return url, files
-        if wildcard:
-            base = url[: url.rindex("/", 0, wildcard.start())]
-            if files := {path[len(base) + 1 :]: info for path, info in storage.glob(url).items()}:
-                return base, files
-    except Refused:
-        raise
-    except OSError as error:
-        raise MarinError(f"Cannot read the source {redact_url(url)}: {redact_url(str(error))}") from error
-    problem = "matches no file" if wildcard else "does not exist, or holds no file"
-    raise MarinError(
-        f"The source {redact_url(url)} {problem}. Check the path. "
-        "A relative one starts at the folder of the data file that names it, or else at the working folder."
-    )
+def _at_commit(url: str, commit: str | None) -> str:
+    if commit is None:
+        return url
+    from marin.overrides.huggingface_hub import at_commit
+
+    return at_commit(url, commit)
 
 
 def local_files(url: str) -> list[UPath]:
     """A source's files on this machine, while an experiment is declared. The plan names one that is missing."""
     with contextlib.suppress(MarinError):
         if is_local(absolute(url)):
-            base, files = _scan(absolute(url))
+            base, files = list_source(absolute(url))
             return [to_path(join(base, name)) for name in sorted(files)]
     return []
 
@@ -74,6 +60,8 @@ def _measure(base: str, files: Mapping[str, FileInfo], known: Checksums) -> tupl
             try:
                 unchanged = known.get(name, [])[:2] == [info.size, info.stamp]
                 crc = known[name][2] if unchanged else checksum(join(base, name))
+            except outages.Refused:
+                raise
             except OSError as error:
                 raise MarinError(f"Cannot read the source {redact_url(f'{join(base, name)}: {error}')}") from error
             if settled:
@@ -92,9 +80,20 @@ class SourceContent(Content):
 
     pattern: str = ""
     checksums: Checksums = field(default_factory=dict)
+    commit: str | None = None  # of a repository on the hub. `url` names it too, so the files cannot change
+
+    @property
+    def changeable_files(self) -> int:
+        return 0 if self.commit else len(self.manifest)
+
+    def stamps(self) -> Iterator[object]:
+        for _, info in () if self.commit else sorted(list_source(self.pattern)[1].items()):
+            yield info.stamp
 
     def require_unchanged(self) -> None:
-        now, checksums = _measure(*_scan(self.pattern), self.checksums)
+        if self.commit:
+            return
+        now, checksums = _measure(*list_source(self.pattern), self.checksums)
         self.checksums.update(checksums)
         if changed := differing_files(self.manifest, now):
             names = ", ".join(redact_url(join(self.url, name)) for name in changed[:5])
@@ -106,6 +105,10 @@ class PinnedContent(Content):
     """A source that counts by its pin. Nothing touches it until a step asks for its files."""
 
     pinned_digest: str = ""
+    pattern: str = ""  # as declared, where `url` may name a commit
+    subpath: str = ""  # what a running step has added with `/`
+    commit: str | None = None
+    entry_url: str | None = None  # of the step that reads it, where its listing is kept
 
     @cached_property
     def digest(self) -> str:
@@ -113,15 +116,45 @@ class PinnedContent(Content):
 
     @property
     def path(self) -> UPath:
-        return to_path(_scan(self.url)[0] if _WILDCARD.search(self.url) else self.url)
+        return to_path(list_source(self.url)[0] if WILDCARD.search(self.url) else self.url)
 
     @property
     def files(self) -> list[UPath]:
-        base, files = _scan(self.url)
-        return [to_path(join(base, name)) for name in sorted(files)]
+        base, names = self._listing
+        return [to_path(join(base, name)) for name in names]
+
+    @cached_property
+    def _listing(self) -> tuple[str, list[str]]:
+        """The files that the run saw first. Steps number their parts by them, so a later file must not slip in."""
+        if self.entry_url is None or self.commit:
+            base, found = list_source(self.url)
+            return base, sorted(found)
+        identity = hashlib.sha256(json.dumps([self.pinned_digest, self.subpath]).encode()).hexdigest()[:16]
+        record = f"{self.entry_url}/{_LISTING}{identity}.json"
+        if first := records.load(records.Listing, record):
+            outages.rely_on([self.url])
+        base, found = list_source(self.url)
+        now = {name: [info.size, info.crc] for name, info in found.items()}
+        if first is None and not records.create(record, records.Listing(now)):
+            first = records.load(records.Listing, record)  # another rank or task was quicker
+        listed = first.files if first else now
+        if changed := [name for name in sorted(listed) if now.get(name) != listed[name]]:
+            raise MarinError(
+                f"The pinned source {redact_url(self.url)} has changed since this run first listed it: "
+                f"{redact_url(join(base, changed[0]))} {'differs' if changed[0] in now else 'is gone'}. "
+                "Restore that file to go on. To start afresh, use --rerun or a new pin."
+            )
+        return base, sorted(listed)
 
     def below(self, subpath: str) -> Content:
-        return PinnedContent(join(self.url, subpath), {}, pinned_digest=self.pinned_digest)
+        return replace(self, url=join(self.url, subpath), subpath=join(self.subpath, subpath))
+
+
+def forget_listings(entry: Entry) -> None:
+    """An attempt that starts from nothing lists its pinned sources anew."""
+    for name in entry.names:
+        if name.startswith(_LISTING):
+            storage_for(entry.url).delete_file(f"{entry.url}/{name}")
 
 
 class Sources:
@@ -131,22 +164,51 @@ class Sources:
         self._prefix = prefix
         self._contents: dict[str, SourceContent] = {}
         self._unsaved: dict[str, Checksums] = {}
+        self._commits: dict[str, str | None] = {}
+        self._reached: set[str] = set()
 
     def resolve(self, source: Input) -> Content:
         declared = join(str(source.url).rstrip("/"), source.subpath) if source.subpath else str(source.url)
         url = absolute(declared)
         if source.pin is not None:
             digest = hashlib.sha256(json.dumps([declared, source.pin]).encode()).hexdigest()[:32]
-            return PinnedContent(url, {}, pinned_digest=digest)
+            return PinnedContent(url, {}, pinned_digest=digest, pattern=url)
         if url not in self._contents:
-            base, files = _scan(url)
+            commit = self._commit_of(url)
+            base, files = list_source(_at_commit(url, commit))
             self._require_apart(url, base, files)
             known = self._load(url) if any(info.crc is None for info in files.values()) else {}
             manifest, checksums = _measure(base, files, known)
             if checksums != known:
                 self._unsaved[url] = checksums
-            self._contents[url] = SourceContent(base, manifest, pattern=url, checksums=checksums)
+            self._contents[url] = SourceContent(base, manifest, pattern=url, checksums=checksums, commit=commit)
         return self._contents[url]
+
+    def reach(self, content: Content) -> None:
+        """Before anything runs: raises if a pinned source's bucket or repository is missing, or closed to us."""
+        place = outages.place_of(content.url)
+        if not isinstance(content, PinnedContent) or place in self._reached:
+            return
+        if place.startswith(("gs:", "s3:")):
+            storage_for(place).require_readable(content.url)
+            self._reached.add(place)
+        self._commit_of(content.url)
+
+    def for_attempt(self, content: Content, entry_url: str, commit: str | None) -> Content:
+        """A pinned source as one step reads it: at the `commit` that its run began with, or else at today's."""
+        if not isinstance(content, PinnedContent):
+            return content
+        commit = commit or self._commit_of(content.url)
+        return replace(content, url=_at_commit(content.url, commit), commit=commit, entry_url=entry_url)
+
+    def _commit_of(self, url: str) -> str | None:
+        if not url.startswith("hf://"):
+            return None
+        from marin.overrides.huggingface_hub import commit_of, repository_of
+
+        if (repository := repository_of(url)) not in self._commits:
+            self._commits[repository] = commit_of(repository)
+        return self._commits[repository]
 
     def _require_apart(self, url: str, base: str, files: Mapping[str, FileInfo]) -> None:
         """A source that takes in the store would change with every launch."""

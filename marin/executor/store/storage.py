@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -144,7 +145,7 @@ class Disk:
 
     def info(self, path: str) -> FileInfo | None:
         """None unless `path` is a file."""
-        return _disk_info(os.stat(path)) if os.path.isfile(path) else None
+        return disk_info(os.stat(path)) if os.path.isfile(path) else None
 
     def files(self, folder: str) -> dict[str, FileInfo]:
         """Every file below `folder`, by relative name. Links are followed."""
@@ -160,14 +161,9 @@ class Disk:
                 for entry in entries:
                     with contextlib.suppress(FileNotFoundError):
                         if entry.is_file():
-                            yield below + entry.name, _disk_info(entry.stat())
-                        elif entry.is_dir() and not _links_upwards(entry):
+                            yield below + entry.name, disk_info(entry.stat())
+                        elif entry.is_dir() and not links_upwards(entry):
                             pending.append(f"{below}{entry.name}/")
-
-    def glob(self, pattern: str) -> dict[str, FileInfo]:
-        import glob
-
-        return {path: info for path in glob.glob(pattern, recursive=True) if (info := self.info(path))}
 
     def delete(self, path: str) -> None:
         """Delete a file or a whole folder, if it is there."""
@@ -177,19 +173,22 @@ class Disk:
             else:
                 os.unlink(path)
 
+    delete_file = delete
+
     def map[T, R](self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [function(item) for item in items]
 
 
-def _disk_info(stat: os.stat_result) -> FileInfo:
+def disk_info(stat: os.stat_result) -> FileInfo:
     # The change time also moves when a tool edits a file and restores its modification time.
     return FileInfo(stat.st_size, None, f"{stat.st_mtime_ns}:{stat.st_ctime_ns}")
 
 
-def _links_upwards(entry: os.DirEntry) -> bool:
+def links_upwards(entry: os.DirEntry) -> bool:
     if not entry.is_symlink():
         return False
-    return (os.path.realpath(os.path.dirname(entry.path)) + "/").startswith(os.path.realpath(entry.path) + "/")
+    folder, target = os.path.realpath(os.path.dirname(entry.path)), os.path.realpath(entry.path)
+    return os.path.commonpath([folder, target]) == target
 
 
 class Bucket:
@@ -270,6 +269,15 @@ class Bucket:
             return None
         return _bucket_info(entry) if _is_file(entry) else None
 
+    def require_readable(self, url: str) -> None:
+        """One request, which raises if the bucket is missing or refuses us. Leave to list is not needed."""
+        folder = re.split(r"[*?\[]", url)[0].rpartition("/")[0] if url.count("/") > 2 else url
+        try:
+            self.names(f"{folder}/.marin-probe")
+        except outages.Refused:
+            if not self.info(url):
+                raise
+
     def glob(self, pattern: str) -> dict[str, FileInfo]:
         entries = self._fs.glob(pattern, detail=True)
         return {
@@ -279,9 +287,9 @@ class Bucket:
         }
 
     def delete(self, path: str) -> None:
-        self.map(self._delete_file, [f"{path}/{name}" for name in self.files(path)] or [path])
+        self.map(self.delete_file, [f"{path}/{name}" for name in self.files(path)] or [path])
 
-    def _delete_file(self, path: str) -> None:
+    def delete_file(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(path)
 
@@ -306,7 +314,7 @@ def _is_file(entry: dict) -> bool:
 
 def _bucket_info(entry: dict) -> FileInfo:
     crc = int.from_bytes(base64.b64decode(entry["crc32c"]), "big") if entry.get("crc32c") else None
-    stamp = entry.get("generation") or entry.get("ETag") or entry.get("mtime")
+    stamp = entry.get("generation") or entry.get("ETag") or entry.get("blob_id") or entry.get("mtime")
     return FileInfo(int(entry.get("size") or 0), crc, str(stamp) if stamp else None)
 
 

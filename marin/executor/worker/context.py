@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,8 @@ from marin.executor.store.entry import Attempt
 from marin.executor.store.records import End
 from marin.executor.store.storage import storage_for, to_path
 from marin.executor.store.store import Store
+from marin.executor.worker import scratch
+from marin.executor.worker.inputs import InputWatch
 from marin.executor.worker.job import Job
 from marin.executor.worker.parts import Parts
 from marin.executor.worker.progress import Progress
@@ -65,6 +67,7 @@ class Context:
         attempt: Attempt,
         rank: Rank,
         parts: Parts,
+        inputs: InputWatch | None,
         progress: Progress,
         signals: Signals,
         run_shards: ShardRunner,
@@ -82,6 +85,7 @@ class Context:
         self._job = job
         self._attempt = attempt
         self._parts = parts
+        self._inputs = inputs  # only rank 0 watches them
         self._progress = progress
         self._signals = signals
         self._run_shards = run_shards
@@ -108,12 +112,8 @@ class Context:
 
     @cached_property
     def scratch(self) -> Path:
-        """A local folder that is removed when the step ends."""
-        import tempfile
-
-        return Path(
-            self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="marin-", ignore_cleanup_errors=True))
-        )
+        """A local folder that is removed when the step ends, or if it is killed, by the next step on its machine."""
+        return self._cleanup.enter_context(scratch.folder())
 
     @cached_property
     def after(self) -> dict[str, Input]:
@@ -163,9 +163,9 @@ class Context:
         self._progress.allow(seconds)
 
     @property
-    def parts(self) -> dict[str, UPath]:
+    def parts(self) -> MutableMapping[str, UPath]:
         """The committed parts, those of earlier attempts included, oldest first."""
-        return {name: to_path(self._parts.url(part.folder)) for name, part in self._parts.committed.items()}
+        return self._parts.folders()
 
     @property
     def wanted_parts(self) -> set[str]:
@@ -196,12 +196,15 @@ class Context:
         resources: Resources | None = None,
         at_once: int | None = None,
     ) -> None:
-        """Call `fn(argument, folder)` for each part name that is not committed yet, in parallel, and commit each."""
+        """Call `fn(argument, folder)` for each part name that is not committed yet, in parallel, and commit each.
+
+        In a gang, the ranks call it with the same names and share the parts out.
+        """
         if at_once is not None and at_once < 1:
             raise MarinError(f"at_once is {at_once}. Make it 1 or more, or None for as many as there is room for.")
         for name in arguments:
             check_part_name(name)
-        missing = {name: argument for name, argument in arguments.items() if name not in self._parts.committed}
+        missing = {name: arguments[name] for name in self._parts.missing(arguments)}
         done = len(arguments) - len(missing)
         self.progress(done, len(arguments))
         shards = self._run_shards(self._job, self._parts, fn, missing, resources or Resources(), at_once)
@@ -212,9 +215,10 @@ class Context:
                 self.progress(done, len(arguments))
 
     def _commit(self, finished: Finished) -> None:
-        if self.rank == 0:
-            self._job.require_unchanged_inputs()  # or a later attempt would adopt a part made from other bytes
-        self._parts.commit(finished)
+        awaited = not self._parts.held.isdisjoint(finished)
+        self._parts.commit(
+            finished, self._inputs.before_commit(len(finished), awaited=awaited) if self._inputs else None
+        )
         self._progress.saved()
 
     def prune(self, name: str) -> bool:

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from marin.basics import outages
-from marin.errors import MarinError
 from marin.executor.fingerprint.check import CodeCheck
 from marin.executor.fingerprint.loaded import Loaded
 from marin.executor.step import Resources
 from marin.executor.store.content import Content
 from marin.executor.store.records import End, Status
-from marin.executor.store.sources import PinnedContent, SourceContent
+from marin.executor.store.sources import PinnedContent
 
 
 @dataclass(frozen=True)
@@ -52,15 +51,6 @@ class Job:
         """The store, and the sources that the launch has reached. It does not try a pinned web address."""
         reached = [c.url for c in self.contents if not (isinstance(c, PinnedContent) and c.url.startswith("http"))]
         return list({outages.place_of(url) for url in (self.prefix, *reached) if "://" in url})
-
-    def require_unchanged_inputs(self) -> None:
-        for content in self.contents:
-            if isinstance(content, SourceContent):
-                content.require_unchanged()
-            elif edits := content.edits(self.launched_at):
-                raise MarinError(
-                    f"In its input {content.url}, {edits[0]} after it was published. Steps must only read inputs."
-                )
 
 
 @dataclass(frozen=True)

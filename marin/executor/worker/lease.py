@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import platform
 import sys
@@ -20,14 +21,17 @@ from marin.executor.store.entry import Attempt, Entry
 from marin.executor.store.processes import this_process
 from marin.executor.store.records import Beat, End, PartRecord, Start, Status
 from marin.executor.store.redaction import redact
+from marin.executor.store.sources import forget_listings
 from marin.executor.store.storage import REWRITE_SECONDS, is_local, storage_for
 from marin.executor.store.store import Store
+from marin.executor.worker.inputs import doubtful_parts, require_unchanged
 from marin.executor.worker.job import Ending, Job
-from marin.executor.worker.parts import delete_part
+from marin.executor.worker.parts import delete_parts
 
 DEFAULT_LEASE_SECONDS = 60.0
 _FIRST_BEAT_SECONDS = 0.3  # a step that is quicker writes none
 _BEAT_REQUEST_SECONDS = 10.0  # a request that hangs on after an outage must not cost the lease
+_DELETED_AT_ONCE = 1000
 _ERROR_CHARACTERS = 2_000
 _TRACEBACK_CHARACTERS = 20_000
 
@@ -55,7 +59,7 @@ def claim(job: Job) -> Lease | None:
         identity=job.identity,
         inputs=job.inputs,
         after=job.after,
-        adopted=_sound_parts(entry.attempt(job.number - 1)) if job.run < job.number else {},
+        adopted=_sound_parts(job, entry.attempt(job.number - 1)) if job.run < job.number else {},
         rerun=job.rerun,
         lease=job.lease,
         gpus=job.resources.total_gpus,
@@ -67,16 +71,18 @@ def claim(job: Job) -> Lease | None:
     )
     if not records.create(f"{job.url}.start.json", start):
         return None
+    if not (start.adopted or job.expected):
+        forget_listings(entry)
     attempt = entry.attempt(job.number)
     attempt.start = start
     return Lease(job, attempt)
 
 
-def _sound_parts(previous: Attempt) -> dict[str, str]:
-    """Listed after the previous attempt's end was created, so nothing that its owner still does can matter."""
+def _sound_parts(job: Job, previous: Attempt) -> dict[str, str]:
+    """The parts to resume from. They are listed after `previous` was ended, so its owner can no longer harm them."""
     locations = previous.part_records()
     parts = previous.load_parts(locations.values())
-    damaged = previous.entry.part_damage(parts.values())
+    damaged = previous.entry.part_damage(parts.values()).keys() | doubtful_parts(job, previous, parts.values())
     return {
         name: locations[name]
         for name, part in parts.items()
@@ -143,10 +149,12 @@ class Lease:
 
     def _publish(self, ending: Ending) -> None:
         job, pruned = self.job, ending.pruned
-        job.require_unchanged_inputs()
+        require_unchanged(job)
         files = take_manifest(job.url, sync_all=False)
-        committed = self.attempt.load_parts(self.attempt.part_records().values())
-        parts = {name: part for name, part in committed.items() if name not in pruned}
+        locations = self.attempt.part_records()
+        leftovers = [locations.pop(name) for name in pruned if name in locations]
+        parts = self.attempt.load_parts(locations.values())
+        del locations
         damaged = self.attempt.entry.part_damage(parts.values(), damage)
         damaged |= {name: found for name, part in parts.items() if (found := _edits(self.attempt.entry, part))}
         if damaged:
@@ -160,7 +168,7 @@ class Lease:
             warnings=[redact(text)[:_ERROR_CHARACTERS] for text in ending.warnings],
             digest=digest_of(files, {name: part.files for name, part in parts.items()}),
             files=files,
-            parts={name: vars(part) for name, part in parts.items()},
+            parts={name: _published(part) for name, part in parts.items()},
             after=job.after,
             watched=job.identity.get("watched", {}) | {"loaded": ending.loaded},
             other_code=job.identity.get("other_code", []),
@@ -172,9 +180,9 @@ class Lease:
                 f"Later steps were keyed by the recorded one. To replace it, run with --rerun '^{job.name}$'."
             )
         if records.create(f"{job.url}.end.json", end):
-            for name in pruned & committed.keys():
-                with contextlib.suppress(OSError, outages.Outage):  # the result stands, and a leftover only takes space
-                    delete_part(self.attempt.entry, committed[name])
+            with contextlib.suppress(OSError, outages.Outage):  # the result stands, and a leftover only takes space
+                for batch in itertools.batched(leftovers, _DELETED_AT_ONCE):
+                    delete_parts(self.attempt.entry, self.attempt.load_parts(batch).values())
 
     def _record_failure(self, ending: Ending) -> None:
         fields = self._beat_fields()
@@ -195,6 +203,13 @@ class Lease:
             storage_for(self.job.url).delete(self.job.url)
             self.attempt.delete_uncommitted_parts()
             records.create(f"{self.job.url}.end.json", end)
+
+
+def _published(part: PartRecord) -> dict[str, Any]:
+    """Its fields for the end record, which is written only after a last look at the inputs."""
+    fields = vars(part)
+    del fields["unchecked"]
+    return fields
 
 
 def _differences(old: End, new: End) -> list[str]:

@@ -16,8 +16,9 @@ from marin.errors import MarinError
 from marin.executor.store.entry import Attempt, Entry
 from marin.executor.store.records import Status
 from marin.executor.store.storage import rely_on
-from marin.executor.worker import logs
+from marin.executor.worker import logs, scratch
 from marin.executor.worker.context import Context, Rank, ShardRunner
+from marin.executor.worker.inputs import InputWatch
 from marin.executor.worker.job import Ending, Job
 from marin.executor.worker.lease import claim
 from marin.executor.worker.parts import Parts
@@ -102,16 +103,20 @@ class Call:
 
     def _call(self, attempt: Attempt, unpack: Unpack, cleanup: contextlib.ExitStack) -> Ending:
         leader = self._rank.rank == 0
-        if leader:
-            self._job.require_unchanged_inputs()
+        inputs = InputWatch(self._job, attempt) if leader else None
+        scratch.remove_abandoned(again=self._job.number > 1)
         fn, config = unpack()
         self._job.code_check.verify_constants()
         parts = Parts(attempt, leader=leader)
-        ctx = Context(self._job, attempt, self._rank, parts, self.progress, self.signals, self._run_shards, cleanup)
+        ctx = Context(
+            self._job, attempt, self._rank, parts, inputs, self.progress, self.signals, self._run_shards, cleanup
+        )
         returned = fn(config, ctx)
         if inspect.iscoroutine(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
             raise MarinError("The step's function is async or a generator, so its body never ran. Use a plain def.")
         self.signals.raise_if_stopped()
+        if inputs:
+            inputs.finish()
         loaded = loaded_code() if self._job.code_check.has_user_code else {}
         return Ending("done", warnings=tuple(ctx.warnings), pruned=frozenset(parts.pruned), loaded=loaded)
 

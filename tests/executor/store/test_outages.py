@@ -93,7 +93,7 @@ def test_one_ctrl_c_ends_a_driver_in_an_outage(gcs_prefix, proxy, stage, drivers
         ((400, "Bucket is a requester pays bucket but no user project provided."), "set FSSPEC_GS_REQUESTER_PAYS"),
     ],
 )
-@pytest.mark.parametrize("role", ["store", "source"])
+@pytest.mark.parametrize("role", ["store", "source", "pinned source"])
 def test_a_bucket_that_cannot_be_used_is_refused_at_launch(
     gcs_prefix, proxy, stage, tmp_path, monkeypatch, role, fault, sentence
 ):
