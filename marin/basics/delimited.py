@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from marin.basics.text import BYTE_ORDER_MARK
 
@@ -88,10 +89,14 @@ def find_layout(
     return None
 
 
+def _quoting(quoted: bool | None) -> Literal[0, 3]:
+    return csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
+
+
 def _sample(lines: list[str], delimiter: str, quoted: bool | None) -> _Rows:
     rows, line = {}, 1
     csv.field_size_limit(max(sum(map(len, lines)), csv.field_size_limit()))
-    reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=_quoting(quoted))
     for cells in reader:
         if "".join(cells).strip():
             rows[line] = cells
@@ -146,8 +151,7 @@ def _is_padded(lines: list[str], rows: _Rows, delimiter: str, line: int) -> bool
 
 def _layout(lines: list[str], rows: _Rows, delimiter: str, line: int, is_tsv: bool, quoted: bool | None) -> Layout:
     padded = _is_padded(lines, rows, delimiter, line)
-    quoting = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines[line - 1 :], delimiter=delimiter, skipinitialspace=True, quoting=quoting)
+    reader = csv.reader(lines[line - 1 :], delimiter=delimiter, skipinitialspace=True, quoting=_quoting(quoted))
     header = tuple(name.strip() for name in next(reader))
     skipped = line - 1 + reader.line_num
     if quoted is None:
@@ -194,7 +198,7 @@ def read_rows(
             yield text
 
     def parse(source: Iterable[str], *, strict: bool) -> Iterator[list[str]]:
-        quoting = csv.QUOTE_NONE if layout.quoted is False else csv.QUOTE_MINIMAL
+        quoting = _quoting(layout.quoted)
         return csv.reader(source, delimiter=layout.delimiter, quoting=quoting, skipinitialspace=strip, strict=strict)
 
     strip = lenient or layout.padded

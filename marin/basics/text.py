@@ -13,7 +13,7 @@ BYTE_ORDER_MARK = "\ufeff"
 
 # Decoding with `errors=MARK_INVALID` puts `INVALID` in the place of bad bytes, so that a reader can name their line.
 INVALID, MARK_INVALID = "\udcff", "marin.mark_invalid"
-codecs.register_error(MARK_INVALID, lambda error: (INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_INVALID, lambda error: (INVALID, error.end))
 
 
 def encoding_of(head: bytes, promised: tuple[str, ...] = UNICODE) -> str:

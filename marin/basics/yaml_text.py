@@ -24,7 +24,8 @@ def load_yaml(content: str | bytes, what: str, *, nulls: bool = False) -> Any:
             return None if nulls and not node.style and node.value in _NULLS else without_lone_surrogates(node.value)
 
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-            own, merged = {}, {}
+            own: dict[str, Any] = {}
+            merged: dict[str, Any] = {}
             for key, value_node in node.value:
                 place, value = f"{what}, line {key.start_mark.line + 1}", self.construct_object(value_node)
                 if not isinstance(key, yaml.ScalarNode):

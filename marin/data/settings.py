@@ -40,7 +40,7 @@ def as_mapping(value: Any, where: str, known: Collection[str] | None = None) -> 
 
 def convert_fields(record: Any) -> None:
     """Give each single-valued field of a frozen dataclass its declared type. None stands for the field's default."""
-    for name, (kind, default) in _single_values(type(record)).items():
+    for name, (kind, default) in _single_values(record.__class__).items():
         value = getattr(record, name)
         if value is None and default is not dataclasses.MISSING:
             object.__setattr__(record, name, default)

@@ -25,7 +25,7 @@ from marin.errors import MarinError
 
 CHUNK_BYTES = 1 << 20
 PARQUET_MAGIC = b"PAR1"
-_LONGEST_ZSTD_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long=31` writes
+_LONGEST_ZSTD_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
 # How each kind of archive starts, and what opens it. pzstd starts with a skippable frame, and xz reads .lzma too.
 _ARCHIVES: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {
     "gzip": (rb"\x1f\x8b", gzip.open),
@@ -59,7 +59,8 @@ class Content:
         return self.head[:size].decode(self.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK)
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, (self.format, self.compression, self.format != "parquet" and self.encoding)))
+        encoding = None if self.format == "parquet" else self.encoding
+        return ", ".join(filter(None, (self.format, self.compression, encoding)))
 
 
 def is_garbled(text: str) -> bool:

@@ -89,8 +89,11 @@ def store_items(config: ReadTaskConfig, ctx: Context) -> None:
 def read_items(result: Input) -> list[Item]:
     read_stored(result.path / STATS)  # refuses a newer format
     with (result.path / _ITEMS).open("rb") as file:
-        rows = map(json.loads, file)
-        return [Item(**{key: tuple(x) if isinstance(x, list) else x for key, x in row.items()}) for row in rows]
+        return [Item(**json.loads(line, object_hook=_with_tuples)) for line in file]
+
+
+def _with_tuples(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in row.items()}
 
 
 def write_prompts(config: PromptsConfig, ctx: Context) -> None:

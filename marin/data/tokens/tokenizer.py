@@ -248,8 +248,8 @@ def existing_tokenizer(
         file = to_path(folder) / TOKENIZER if folder else hub_file(location, TOKENIZER, cached_first=True)
         description = _description(file, folder or location)
         vocab_size, known_plain = _vocab_size(description), _is_plain(description) and not (bos_token or eos_token)
-    origin = (None, folder_files(folder, ".json")) if folder else (location, None)
-    config = CopyTokenizerConfig(*origin, vocab_size, bos_token, eos_token, known_plain=known_plain)
+    on_hub, files = (None, folder_files(folder, ".json")) if folder else (location, None)
+    config = CopyTokenizerConfig(on_hub, files, vocab_size, bos_token, eos_token, known_plain=known_plain)
     return ExecutorStep(name, copy_tokenizer, config, version="1")
 
 

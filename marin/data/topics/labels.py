@@ -70,7 +70,7 @@ def fit_labeller(
     idf = np.log((2 + len(texts)) / (1 + used_by)).round(3).astype(np.float32)
     vectors = np.concatenate([embed(b.texts, w, embedding, idf) for b, w in zip(batches, words, strict=True)])
     centroids = cluster(vectors, topics, seed)
-    counts = np.bincount(nearest(vectors, centroids), minlength=len(centroids))
+    counts: np.ndarray = np.bincount(nearest(vectors, centroids), minlength=len(centroids))
 
     if wider:
         texts = [text for batch in wider for text in batch.texts]
