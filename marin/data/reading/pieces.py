@@ -108,8 +108,13 @@ def surveyed(piece: FilePiece, shard_bytes: int, *, is_large: bool) -> FilePiece
     if piece.size * (_PACKING if content.compression else 1) <= shard_bytes:
         return piece
     print(f"{piece.original} is {described(content, request)}.")
-    plain = not content.compression and content.encoding == "utf-8"
+    plain = not content.compression and content.encoding == "utf-8" and not _is_unpacked_when_served(piece.file)
     return dataclasses.replace(piece, format=content.format, request=request, plain=plain)
+
+
+def _is_unpacked_when_served(file: UPath) -> bool:
+    """GCS does that to an object with `Content-Encoding: gzip`, whose stated size then cannot place the cuts."""
+    return file.protocol in ("gs", "gcs") and file.fs.info(file.path).get("contentEncoding") == "gzip"
 
 
 def described(content: Content, request: Request) -> str:

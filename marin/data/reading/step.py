@@ -32,7 +32,13 @@ def _has_format(wanted: str) -> Callable[[StoredResult], bool]:
     return lambda stored: any((stored.config.format or format_of(name)) == wanted for name in stored.source_files)
 
 
+def _has_text_on_gcs(stored: StoredResult) -> bool:
+    """A plan does not know how objects are encoded. Parquet that was cut short would have failed."""
+    return any(name.startswith("gs://") and format_of(name) != "parquet" for name in stored.source_files)
+
+
 @reads_by_name
+@corrected("gcs-gzip", "a GCS object with Content-Encoding: gzip was cut short", affects=_has_text_on_gcs)
 @corrected("paperwork", "a data set's card or licence was read as a document", affects=_has_paperwork)
 @corrected("table-rows", "a table's header, delimiter and quoting were guessed", affects=_has_format("csv"))
 @corrected("unmarked-utf-16", "text in UTF-16 without a byte-order mark could be garbled", affects=_has_format("text"))

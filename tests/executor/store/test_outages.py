@@ -1,6 +1,7 @@
 """A bucket that goes away, or refuses us: the real client and the emulator, with a faulty proxy between them."""
 
 import gzip
+import json
 import threading
 import time
 
@@ -8,6 +9,7 @@ import pytest
 
 from marin import MarinError, run_steps, source
 from marin.basics import outages
+from marin.data import Source, read, read_stats
 from marin.executor import Store
 from marin.executor.store.storage import storage_for, to_path
 from tests.executor.stories import commit, gated, text_of, wait_until, write
@@ -113,3 +115,13 @@ def test_an_object_that_gcs_unpacks_is_read_whole(gcs_prefix, stage, tmp_path):
     assert storage_for(gcs_prefix).info(str(file)).size < len(text) / 2
     step = stage.step("step", write, source(str(file)))
     assert text_of(run_steps([step], prefix=tmp_path / "store")[step]) == text
+
+
+@pytest.mark.parametrize("name", ["web.jsonl", "web.jsonl.gz", "web.csv"])
+def test_such_an_object_is_not_cut_into_shards_by_its_packed_size(gcs_prefix, tmp_path, name):
+    texts = [f"document {number}" for number in range(3_000)]
+    lines = ["text", *texts] if name.endswith("csv") else [json.dumps({"text": text}) for text in texts]
+    file, packed = to_path(f"{gcs_prefix}/{name}"), gzip.compress("\n".join(lines).encode())
+    file.fs.pipe_file(file.path, packed, fixed_key_metadata={"content_encoding": "gzip"})
+    step = read("read", Source(str(file)), shard_megabytes=len(packed) / 1.2e6)
+    assert read_stats(run_steps([step], prefix=tmp_path / "store")[step])["documents"] == len(texts)
