@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from marin.errors import MarinError
+from marin.executor.planning.copies import same_data, usual_name
 from marin.executor.planning.node import Node
 from marin.executor.step import ExecutorStep, Input
 from marin.executor.store.records import plain
@@ -23,12 +24,19 @@ class Outcome:
         self.store = store
         self._nodes = {node.name: node for node in nodes}
 
+    def _node(self, step: ExecutorStep | str) -> Node | None:
+        """The step's node, or that of the step which took its place, as for one that two corpora share."""
+        if isinstance(step, str) or step.name in self._nodes:
+            return self._nodes.get(_name(step))
+        original = self._nodes.get(usual_name(step))
+        return original if original and same_data(step.output, original.step.output) else None
+
     def __contains__(self, step: ExecutorStep | str) -> bool:
-        node = self._nodes.get(_name(step))
+        node = self._node(step)
         return bool(node and node.finished and node.result and not node.result.gone)
 
     def __getitem__(self, step: ExecutorStep | str) -> Input:
-        node = self._nodes.get(_name(step))
+        node = self._node(step)
         if step not in self or node is None or node.result is None:
             state = f"{node.state} {node.reason}".strip() if node else "not in this launch"
             raise MarinError(f"Step {_name(step)} has no result: {state}.")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from marin.errors import MarinError
 from marin.executor.planning.choices import ChosenStep, not_alike
+from marin.executor.planning.copies import Identify, originals_of, with_originals
 from marin.executor.planning.keys import Identifier, Identity
 from marin.executor.step import ExecutorStep, Input
 
@@ -34,7 +35,7 @@ class Declaration(NamedTuple):
 def declarations_of(steps: list[ExecutorStep]) -> dict[str, list[Declaration]]:
     """Every step that `steps` need, by name and in dependency order. A name has several if a sweep will pick one."""
     found: dict[str, list[Declaration]] = {}
-    for declaration in _walk(steps):
+    for declaration in _without_needless_copies(steps):
         others = found.setdefault(declaration.step.name, [])
         for other in others:
             if _can_both_hold(other.conditions, declaration.conditions) and not _same(other, declaration):
@@ -49,9 +50,16 @@ def declarations_of(steps: list[ExecutorStep]) -> dict[str, list[Declaration]]:
     return found
 
 
-def _walk(steps: list[ExecutorStep]) -> Iterator[Declaration]:
-    """Yield each step after those that it needs. It does not recurse, since a chain may be thousands of steps long."""
+def _without_needless_copies(steps: list[ExecutorStep]) -> Iterable[Declaration]:
     identify = functools.cache(Identifier().identify)
+    declared = list(_walk(steps, identify))
+    if originals := originals_of([declaration.step for declaration in declared], identify):
+        return _walk([originals.get(step, step) for step in steps], with_originals(identify, originals))
+    return declared
+
+
+def _walk(steps: list[ExecutorStep], identify: Identify) -> Iterator[Declaration]:
+    """Yield each step after those that it needs. It does not recurse, since a chain may be thousands of steps long."""
     begun: set[_Visit] = set()
     finished: set[_Visit] = set()
 
@@ -84,7 +92,8 @@ def _walk(steps: list[ExecutorStep]) -> Iterator[Declaration]:
 def _name_clash(first: Declaration, second: Declaration) -> MarinError:
     odd = sorted(set(first.conditions) ^ set(second.conditions))
     cause = f": one only if {odd[0][0]} chooses {odd[0][1]}, and one that is needed besides" if odd else ""
-    return MarinError(f"Two different steps are named {first.step.name}{cause}. Give each a name of its own.")
+    hint = " For a second corpus, pass `name=` to `prepare`." * first.step.name.startswith("data/")
+    return MarinError(f"Two different steps are named {first.step.name}{cause}. Give each a name of its own.{hint}")
 
 
 def _can_both_hold(first: Conditions, second: Conditions) -> bool:

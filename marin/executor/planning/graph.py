@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from marin.errors import MarinError
+from marin.executor.planning.copies import usual_name
 from marin.executor.planning.declarations import Declaration, declarations_of
 from marin.executor.planning.keys import Identity
 from marin.executor.planning.node import Node, Option
@@ -29,7 +30,7 @@ def build_graph(steps: list[ExecutorStep]) -> list[Node]:
             ]
             node.after = list(dict.fromkeys([*node.after, *node.choosers]))
     for step in steps:
-        nodes[step.name].target = True
+        nodes[step.name if step.name in nodes else usual_name(step)].target = True
     return list(nodes.values())
 
 
