@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from data_browser.charts import with_tooltips
-from data_browser.states import result_of
+from data_browser.states import entry_of, result_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
 from data_browser.visit import Shown, Visit
 from marin import Input
 from marin.data import read_composition, read_mixture
 from marin.data.spec import PHASE_TITLES
 from marin.executor import Launch
+from marin.executor.config.encoding import child_path
 from marin.report.charts import comparison_chart
 
 _COMPOSITION_FILE, _MIXTURE_FILE = "composition.json", "mixture.json"
@@ -40,8 +41,20 @@ def composition(visit: Visit) -> Shown:
                 problems.append(why_unreadable(error))
         return found
 
-    counted, corpus = next(iter(read(_COMPOSITION_FILE, read_composition).items()), ("", None))
-    accounts = read(_MIXTURE_FILE, read_mixture)
+    def cells_of(name: str, field: str) -> frozenset[str]:
+        inputs = entry_of(store, state.steps[name]).attempts[-1].start.inputs
+        return frozenset(ref["step"] for path, ref in inputs.items() if path.startswith(field) and "step" in ref)
+
+    # A launch may have several corpora. The page shows one, with the mixtures that draw on it.
+    corpora, accounts = read(_COMPOSITION_FILE, read_composition), read(_MIXTURE_FILE, read_mixture)
+    planned = len(accounts)
+    cells = {name: cells_of(name, "cells") for name in corpora}
+    counted = visit.text("name") or min(corpora, key=lambda name: (name.count("/"), name), default="")
+    if counted and counted not in corpora:
+        raise NotFound(f"This launch has no finished count of a corpus named {counted!r}.")
+    corpus = corpora.get(counted)
+    elsewhere = [name for name in accounts if corpus and not cells_of(name, "sources") <= cells[counted]]
+    accounts = {name: account for name, account in accounts.items() if name not in elsewhere}
     phases = [account["phase"] for account in accounts.values()]
     mixtures = {
         PHASE_TITLES.get(account["phase"], name) if phases.count(account["phase"]) == 1 else name: account
@@ -51,6 +64,8 @@ def composition(visit: Visit) -> Shown:
     return {
         "launch": launch,
         "corpus": corpus,
+        "corpora": list(corpora),
+        "elsewhere": [state.steps[name] for name in elsewhere],
         "counted": state.steps.get(counted),
         "cells": {(cell["topic"], cell["quality"]): cell for cell in corpus["cells"]} if corpus else {},
         "mixtures": mixtures,
@@ -62,7 +77,7 @@ def composition(visit: Visit) -> Shown:
         },
         "reasons": REASONS,
         "problems": problems,
-        "live": state.live and not (corpus and len(mixtures) >= len(_mixes(launch))),
+        "live": state.live and not (corpus and planned >= len(_mixes(launch))),
     }
 
 
@@ -95,6 +110,7 @@ def corpus_slice(visit: Visit) -> Shown:
         raise NotFound("This corpus has no such source, topic or quality level.")
     cells = [cell for cell in corpus["cells"] if topic in (0, cell["topic"]) and quality in (0, cell["quality"])]
     inputs = result.start.inputs
+    stages = [child_path(field, source) for field in ("read", "removals", "cells")] if source else []
     return {
         "entry": result.entry,
         "row": row,
@@ -103,6 +119,6 @@ def corpus_slice(visit: Visit) -> Shown:
         "source": source,
         "topic_names": {each["topic"]: each["name"] for each in corpus["topics"]},
         "samples": [(cell, sample) for cell in cells for sample in cell["samples"] if source in ("", sample["source"])],
-        "stages": [ref for ref in inputs.values() if source and f"/{source}/" in ref.get("step", "")],
+        "stages": [inputs[path] for path in stages if path in inputs],
         "reasons": REASONS,
     }

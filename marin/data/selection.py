@@ -1,15 +1,19 @@
 """The keys of a mixture: `web`, `quality=4-5`, `web topic=3 quality=5`, or `all`."""
 
+import json
 import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from marin import Input
 from marin.basics.number_checks import is_number
 from marin.errors import MarinError
 
 EVERYTHING = "all"
 QUALITY_LEVELS = 5
+MAX_WEIGHTS_BYTES = 20_000_000
 _CONDITION = re.compile(r"(topic|quality)=(\d{1,6})(?:-(\d{1,6}))?")
 
 
@@ -45,13 +49,35 @@ def parse_selector(text: str) -> Selector:
     return Selector(source, ranges.get("topic"), ranges.get("quality"))
 
 
+def read_weights(written: Input) -> dict[str, Any]:
+    """The weights that a step wrote, unchecked: its only file, or else its `weights.json`."""
+    files = written.files
+    wanted = files if len(files) == 1 else [file for file in files if file == written.path / "weights.json"]
+    example = 'a JSON object such as {"web": 3, "code quality=5": 1}'
+    if not wanted:
+        raise MarinError(
+            f"{written.label} is to give a mixture's weights, but has {len(files)} files and no weights.json. "
+            f"Write {example}, and name it as `step.output / FILE`."
+        )
+    with wanted[0].open("rb") as stream:
+        content = stream.read(MAX_WEIGHTS_BYTES + 1)
+    try:
+        if len(content) > MAX_WEIGHTS_BYTES:
+            raise ValueError(f"it is over {MAX_WEIGHTS_BYTES // 10**6} MB")
+        if not isinstance(weights := json.loads(content, parse_int=float), dict):
+            raise ValueError("it holds no object")
+    except (ValueError, RecursionError) as error:
+        raise MarinError(f"Cannot read the weights of {written.label}: {error}. Write {example}.") from None
+    return weights
+
+
 def check_weights(weights: Mapping[str, float], sources: Collection[str], topics: int | None = None) -> None:
     """Refuse weights that name unknown data, or the same data twice."""
     selectors = {key: parse_selector(key) for key in weights}
     for key, selector in selectors.items():
         weight = weights[key]
         if not is_number(weight) or not 0 <= weight < math.inf:
-            raise MarinError(f"The weight of {key!r} is {weight!r}. Give a number that is 0 or more.")
+            raise MarinError(f"The weight of {key!r} is {repr(weight)[:60]}. Give a number that is 0 or more.")
         if selector.source and selector.source not in sources:
             raise MarinError(f"The mixture names {selector.source!r}, but its sources are: {', '.join(sources)}.")
         for label, chosen, count in (("quality", selector.quality, QUALITY_LEVELS), ("topic", selector.topics, topics)):

@@ -12,6 +12,7 @@ import typing
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from marin import ExecutorStep, Input
 from marin.errors import MarinError
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -22,6 +23,11 @@ _SHORT = reprlib.Repr(maxstring=60, maxother=60)
 def is_path(value: Any) -> bool:
     """Whether it is a `Path`, or a `UPath`, which for a remote place is no `os.PathLike`."""
     return isinstance(value, os.PathLike) or hasattr(value, "storage_options")
+
+
+def refuse_step(value: Any, where: str) -> None:
+    if isinstance(value, ExecutorStep):
+        raise MarinError(f"`{where}` is the step {value.name}. To read what it writes, pass `step.output`.")
 
 
 def as_mapping(value: Any, where: str, known: Collection[str] | None = None) -> dict[str, Any]:
@@ -67,6 +73,9 @@ def _single_values(owner: Any) -> dict[str, tuple[type, Any]]:
 
 
 def converted(value: Any, kind: type, where: str) -> Any:
+    refuse_step(value, where)
+    if isinstance(value, Input) and where.rpartition(".")[2] == "url":
+        return value
     if isinstance(value, Mapping | list | tuple | set) or value is None:
         hint = " In YAML, put text that starts with `[` or `{` in quotes." if kind is str else ""
         raise MarinError(f"`{where}` must be one value: {_KINDS[kind]}.{hint}")

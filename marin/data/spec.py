@@ -11,7 +11,15 @@ from marin import Input
 from marin.basics.text import checked_encoding
 from marin.data.reading.names import FORMATS, TASK_FORMATS
 from marin.data.selection import EVERYTHING, check_weights, parse_selector
-from marin.data.settings import BOOLEANS, as_mapping, convert_fields, converted, converted_settings, is_path
+from marin.data.settings import (
+    BOOLEANS,
+    as_mapping,
+    convert_fields,
+    converted,
+    converted_settings,
+    is_path,
+    refuse_step,
+)
 from marin.data.tasks.shapes import AUTO, HARNESS, check_shape
 from marin.data.tasks.template import Template
 from marin.errors import MarinError
@@ -24,11 +32,14 @@ MEGABYTE = 1_000_000
 MAX_TOPICS = 1000
 # A name becomes a folder in the store and a word in a mixture key.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_SHARED_FOLDERS = ("corpus", "eval", "extra_eval")  # in data/, beside the sources and the named corpora
 _TRAINING_SETTINGS = ("midtrain_only", "curate", "score_field")
 _TASK_SETTINGS = ("task", "template", "shots", "examples", "letters", "seed")
 _FILE_SETTINGS = ("url", "format", "encoding")
 
 type Classifier = Callable[[list[str]], Sequence[float]]
+type Transform = Callable[[Any], str | Mapping[str, Any] | None]
+type Weights = Mapping[str, float] | Input
 type Embedder = Callable[[list[str]], Any]
 
 
@@ -46,11 +57,19 @@ def check_set_name(name: str) -> None:
         )
 
 
+def check_corpus_name(name: str) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or name in _SHARED_FOLDERS:
+        raise MarinError(
+            f"{name!r} cannot name a corpus. Use up to 100 letters, digits, `_`, `-` and `.`, starting with a letter "
+            f"or a digit, and none of: {', '.join(_SHARED_FOLDERS)}."
+        )
+
+
 @dataclass(frozen=True)
 class Source:
-    """Files of documents, and how to read them."""
+    """Files of documents, and how to read them. They are at a URL, or are a step's output."""
 
-    url: str | os.PathLike[str]
+    url: str | os.PathLike[str] | Input
     _: KW_ONLY
     text_field: str = "text"
     score_field: str | None = None
@@ -65,9 +84,17 @@ class Source:
     encoding: str | None = added(None)  # left out, the files' first bytes decide among the forms of Unicode
     delimiter: str | None = added(None)  # of CSV
     quoted: bool | None = added(None)  # whether quotation marks in CSV enclose cells, or are plain text
+    transform: Transform | None = added(None)  # from a record to its document, or to None to leave it out
 
     def __post_init__(self) -> None:
         _check_files(self, FORMATS, "`format`")
+        if isinstance(self.url, Input) and self.pin is not None:
+            raise MarinError(f"{self.url.label} counts by its content, as any step's input does. Remove `pin`.")
+        if self.transform is not None and not callable(self.transform):
+            raise MarinError(
+                f"`transform` is {repr(self.transform)[:60]}, and must be a function from a record to its text. "
+                "Give it in Python, as Source(url, transform=to_text)."
+            )
         if self.delimiter in ("tab", "\\t"):
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
@@ -93,6 +120,8 @@ class ReadConfig:
     encoding: str | None = added(None)
     delimiter: str | None = added(None)
     quoted: bool | None = added(None)
+    transform: Transform | None = added(None)
+    pattern: str | None = added(None)  # chooses among the files that a step wrote
 
 
 @dataclass(frozen=True)
@@ -128,8 +157,8 @@ class Task:
 
 
 def _check_files(origin: Source | Task, formats: tuple[str, ...], format_setting: str) -> None:
-    if isinstance(origin.url, Input):
-        raise MarinError("`url` is a step's output. Run that step first, and give the path of its files.")
+    if isinstance(origin.url, Input) and isinstance(origin, Task):
+        raise MarinError("a task's `url` cannot be a step's output. Run that step first, and give its files' path.")
     convert_fields(origin)
     if not str(origin.url).strip():
         raise MarinError("`url` is empty. Give a file, a folder or a pattern such as web/*.jsonl.gz.")
@@ -160,7 +189,7 @@ class DataSpec:
     _: KW_ONLY
     eval: Mapping[str, Source | Task] = field(default_factory=dict)
     extra_eval: Mapping[str, Source | Task] = field(default_factory=dict)
-    mixture: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    mixture: Mapping[str, Weights] = field(default_factory=dict)
     max_epochs: float | None = None
     tokenizer: str | None = None
     vocab_size: int | None = None
@@ -171,6 +200,7 @@ class DataSpec:
     classifier: Classifier | None = None
     held_out_megabytes: float = 1.0
     shard_megabytes: float = 32.0
+    deduplicate: bool = True  # without it, curation still keeps the evaluation sets out
 
     def __post_init__(self) -> None:
         self._convert()
@@ -204,21 +234,25 @@ class DataSpec:
             entries = as_mapping(getattr(self, group), f"`{group}`")
             object.__setattr__(self, group, {name: origin_of(entry, group, name) for name, entry in entries.items()})
         mixture = {
-            phase: {
-                key: converted(weight, float, f"mixture.{phase}.{key}")
-                for key, weight in as_mapping(weights, f"`mixture.{phase}`").items()
-            }
+            phase: _converted_weights(weights, f"mixture.{phase}")
             for phase, weights in as_mapping(self.mixture, "`mixture`", PHASES).items()
             if weights is not None
         }
         object.__setattr__(self, "mixture", mixture)
 
-    def with_mixture(
-        self, *, pretrain: Mapping[str, float] | None = None, midtrain: Mapping[str, float] | None = None
-    ) -> "DataSpec":
+    def with_mixture(self, *, pretrain: Weights | None = None, midtrain: Weights | None = None) -> "DataSpec":
         """This spec with other weights for one phase or both."""
         changed = {phase: weights for phase, weights in zip(PHASES, (pretrain, midtrain), strict=True) if weights}
         return dataclasses.replace(self, mixture={**self.mixture, **changed})
+
+
+def _converted_weights(weights: Any, where: str) -> Weights:
+    refuse_step(weights, where)
+    if isinstance(weights, Input):
+        return weights
+    return {
+        key: converted(weight, float, f"{where}.{key}") for key, weight in as_mapping(weights, f"`{where}`").items()
+    }
 
 
 def origin_of(entry: Any, group: str, name: str) -> Source | Task | InstalledText:
@@ -229,20 +263,24 @@ def origin_of(entry: Any, group: str, name: str) -> Source | Task | InstalledTex
         raise MarinError(f"`{where}` is a task, which is scored and never trained on. Move it to `eval`.")
     if isinstance(entry, Source | Task | InstalledText):
         return entry
+    refuse_step(entry, where)
     known = [each.name for each in dataclasses.fields(Source) if is_training or each.name not in _TRAINING_SETTINGS]
     known += () if is_training else _TASK_SETTINGS
-    given = {"url": entry} if isinstance(entry, str) or is_path(entry) else as_mapping(entry, f"`{where}`", known)
+    given = (
+        {"url": entry} if isinstance(entry, str | Input) or is_path(entry) else as_mapping(entry, f"`{where}`", known)
+    )
     kind: type[Source | Task] = Task if given.keys() & _TASK_SETTINGS else Source
     if kind is Task:
         as_mapping(given, f"`{where}` is a task, and", (*_FILE_SETTINGS, *_TASK_SETTINGS, "pin"))
         given["shape"] = converted(given.pop("task", None) or AUTO, str, f"{where}.task")
     settings = converted_settings(kind, given, where)
-    if not settings.get("url", "").strip():
+    if not str(settings.get("url", "")).strip():
         raise MarinError(f"`{where}` has no `url`. Give a file, a folder or a pattern such as web/*.jsonl.gz.")
     try:
         origin = kind(**settings)
         # Which steps there are depends on this, so it cannot wait for the step that reads the files.
-        if not is_training and kind is Source and settings.keys() <= set(_FILE_SETTINGS):
+        may_be_task = kind is Source and isinstance(origin.url, str) and settings.keys() <= set(_FILE_SETTINGS)
+        if may_be_task and not is_training:
             from marin.data.tasks.files import holds_task
 
             return Task(**settings) if holds_task(settings["url"], origin.format, origin.encoding) else origin
@@ -273,9 +311,12 @@ def sources_of(spec: DataSpec, phase: str) -> list[str]:
     return [name for name, source in spec.sources.items() if phase == "midtrain" or not source.midtrain_only]
 
 
-def check_mixture(spec: DataSpec, phase: str, weights: Mapping[str, float], topics: int | None) -> None:
+def check_mixture(spec: DataSpec, phase: str, weights: Weights, topics: int | None) -> None:
     if phase not in PHASES:
         raise MarinError(f"A mixture is for `pretrain` or `midtrain`, not for {phase!r}.")
+    refuse_step(weights, "weights")
+    if isinstance(weights, Input):  # the mix step checks them
+        return
     sources = dict.fromkeys(sources_of(spec, phase))
     for name in (parse_selector(key).source for key in weights):
         if name in spec.sources and name not in sources:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ from marin import Context, ExecutorStep, Input
 from marin.basics.number_checks import is_count
 from marin.basics.rounding import six_digits
 from marin.data import Mixture
+from marin.data.kept_out import warn_unless_kept_out
 from marin.data.mixing.mixture import EPOCHS
 from marin.errors import MarinError
+from marin.executor.planning.copies import same_data
 from marin.model import LevanterModel, Optimizer
 from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, leg_of, tokenizer_of
 from marin.train.open_models import OpenModel, model_differences
@@ -179,10 +182,10 @@ def _check_tokens(name: str, config: TrainConfig) -> None:
     """Refuse data from another tokenizer, or with ids beyond the embedding: it would train, and learn nonsense."""
     data = [*(leg.mixture.plan for leg in config.legs), *config.eval_sets.values()]
     tokenizers = {tokenizer.label: tokenizer for tokenizer in map(tokenizer_of, data) if tokenizer}
-    if len(tokenizers) > 1:
+    if not all(same_data(*pair) for pair in itertools.pairwise(tokenizers.values())):
         raise MarinError(
             f"{name}: its data is tokenized with {' and with '.join(tokenizers)}. "
-            "Take its mixtures and eval_sets from one corpus."
+            "Take its mixtures and eval_sets from one corpus, or give the other `tokenizer=corpus.tokenizer`."
         )
     for tokenizer in tokenizers.values():
         size = getattr(tokenizer.step and tokenizer.step.config, "vocab_size", 0)
@@ -226,6 +229,7 @@ def _stretch(start: int, stop: int) -> dict[str, Any]:
 
 def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) -> ExecutorStep:
     _check_tokens(name, config)
+    warn_unless_kept_out([leg.mixture for leg in config.legs], config.eval_sets)
     _check_exchange(name, config.operation)
     operation = config.operation
     tokens = config.tokens_at(config.stop_step) - config.tokens_at(config.start_step)

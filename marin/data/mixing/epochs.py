@@ -51,11 +51,12 @@ class Epochs:
             tokens = (reading.updates - (self._share < 1)) * reading.batch * reading.context
             held, excess = self._held(reading), {}
             for pool, weight in plan.shares.items():
-                epochs[pool] += tokens * weight / held[pool]
-                excess[pool] = epochs[pool] - bool(number) * _SPARE_SEQUENCES * reading.context / held[pool]
+                place = reading.mixture.place_of(pool)
+                epochs[place] += tokens * weight / held[pool]
+                excess[pool] = epochs[place] - bool(number) * _SPARE_SEQUENCES * reading.context / held[pool]
             worst, cap = max(excess, key=excess.__getitem__), plan.planned.get("max_epochs")
             if reading.capped and cap and excess[worst] > cap * (1 + _ROUNDING):
-                raise MarinError(self._refusal(reading, worst, epochs[worst]))
+                raise MarinError(self._refusal(reading, worst, epochs[reading.mixture.place_of(worst)]))
 
     def accounts(self) -> Iterator[Json]:
         """As `read_mixture` gives it, for each mixture in turn. A fork that keeps the mixture adds to its account."""
@@ -66,9 +67,10 @@ class Epochs:
                 drawn.update(draw(plan.groups, reading.first, reading.updates * reading.batch, reading.context))
             requested = {row["name"]: row["requested"] for row in plan.planned.get("weights", ())}
             shares = {key: sum(group.values()) for key, group in zip(requested, plan.groups, strict=False)}
-            figures = account(requested, Stock(self._held(reading), used), drawn, shares)
+            held, place_of = self._held(reading), reading.mixture.place_of
+            figures = account(requested, Stock(held, {pool: used[place_of(pool)] for pool in held}), drawn, shares)
             yield {"phase": plan.planned.get("phase", "pretrain"), **figures}
-            used.update(drawn)
+            used.update({place_of(pool): tokens for pool, tokens in drawn.items()})
 
     def warnings(self, last_account: Json) -> list[str]:
         """Of many repeats without a cap, unless the mix step foresaw them and has warned already."""

@@ -1,17 +1,18 @@
 """The step that turns a phase's weights into a plan, and says what each source will give."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from marin import Context, ExecutorStep, Input
+from marin import Context, ExecutorStep, Input, added
 from marin.basics.rounding import six_digits
 from marin.data.corpus import Corpus
-from marin.data.selection import EVERYTHING, parse_selector
+from marin.data.selection import EVERYTHING, QUALITY_LEVELS, check_weights, parse_selector, read_weights
 from marin.data.spec import check_mixture, require_range, sources_of
 from marin.data.stored.shards import Json, fetch_all, read_json, read_stats, write_json
 from marin.data.tokens.tokenizer import read_tokenizer
 from marin.errors import MarinError
+from marin.executor.planning.copies import same_data
 from marin.executor.upkeep.named import Prefix, Result, result_file
 
 PLAN, ACCOUNT, _DRAWN = "plan.json", "mixture.json", "drawn.json"
@@ -35,6 +36,10 @@ class Mixture:
             raise MarinError("A mixture knows its step only while the experiment is being declared.")
         return self.plan.step
 
+    def place_of(self, pool: tuple[str, int]) -> tuple[str, int]:
+        """What tells a pool from any other in a run, whose phases may have two corpora with the same source's name."""
+        return f"{pool[0]} {self.sources[pool[0]].digest}", pool[1]
+
 
 @dataclass(frozen=True)
 class MixConfig:
@@ -43,12 +48,15 @@ class MixConfig:
     phase: str
     sources: Mapping[str, Input]
     tokenizer: Input
-    weights: Mapping[str, float]
+    weights: Mapping[str, float] | Input
     tokens: int
     context: int
     max_epochs: float | None
     portion: float
     previous: Input | None
+    # For a source whose name an earlier phase gave to other data: the name under which its draws are added up.
+    counted_as: Mapping[str, str] = added({})
+    fewest_sequences: int | None = added(None)  # in any run's phase, to check weights that a step has written
 
     def __post_init__(self) -> None:
         require_range("context", self.context, 1)
@@ -87,13 +95,16 @@ def plan_mixture(config: MixConfig, ctx: Context) -> None:
     from marin.data.mixing.apportion import Stock, account, draw, weigh_pools
 
     earlier: Json = read_json(config.previous.path / _DRAWN) if config.previous else {"sequences": 0, "pools": []}
-    stock = Stock(pool_sizes(config.sources), {(name, cell): tokens for name, cell, tokens in earlier["pools"]})
+    used = {(name, cell): tokens for name, cell, tokens in earlier["pools"]}
+    sizes, weights = pool_sizes(config.sources), _weights_of(config)
+    places = {(name, cell): (config.counted_as.get(name, name), cell) for name, cell in sizes}
+    stock = Stock(sizes, {pool: used.get(place, 0) for pool, place in places.items()})
     epochs = config.max_epochs * config.portion if config.max_epochs else math.inf
-    groups = weigh_pools(config.weights, stock, config.tokens, epochs)
+    groups = weigh_pools(weights, stock, config.tokens, epochs)
 
     sequences = config.tokens // config.context
     drawn = draw(list(groups.values()), earlier["sequences"], sequences, config.context)
-    figures = account(config.weights, stock, drawn, {key: sum(group.values()) for key, group in groups.items()})
+    figures = account(weights, stock, drawn, {key: sum(group.values()) for key, group in groups.items()})
     for row in figures["weights"]:
         if not row["tokens"]:
             remedy = "Raise `max_epochs`" if row["capped"] else "Raise it"
@@ -107,8 +118,24 @@ def plan_mixture(config: MixConfig, ctx: Context) -> None:
         ctx.warn(warning)
     summary = {"phase": config.phase, "max_epochs": config.max_epochs, "warnings": warnings}
     write_json(ctx.output / ACCOUNT, summary | figures)
-    totals = [[*pool, stock.used.get(pool, 0) + drawn.get(pool, 0)] for pool in sorted({*stock.used, *drawn})]
+    used |= {places[pool]: stock.used[pool] + tokens for pool, tokens in drawn.items()}
+    totals = [[*place, used[place]] for place in sorted(used)]
     write_json(ctx.output / _DRAWN, {"sequences": earlier["sequences"] + sequences, "pools": totals})
+
+
+def _weights_of(config: MixConfig) -> Mapping[str, float]:
+    """Weights that a step has written get the checks now that others had while the experiment was declared."""
+    if not isinstance(config.weights, Input):
+        return config.weights
+    topics = len(read_stats(next(iter(config.sources.values())))["cell_tokens"]) // QUALITY_LEVELS
+    written = read_weights(config.weights)
+    try:
+        check_weights(written, config.sources, topics)
+        weights = {key: float(written[key]) for key in sorted(written) if written[key]}
+        _check_smallest_weight(weights, config.phase, config.fewest_sequences or 0)
+    except MarinError as error:
+        raise MarinError(f"In the weights of {config.weights.label}: {error}") from None
+    return weights
 
 
 def _warnings(config: MixConfig, figures: Json) -> list[str]:
@@ -143,24 +170,42 @@ def mix(
     context: int,
     run_tokens: int | None = None,
     previous: Mixture | None = None,
-    weights: Mapping[str, float] | None = None,
+    weights: Mapping[str, float] | Input | None = None,
     shortest: int | None = None,
 ) -> Mixture:
     """Plan `tokens` of a run of `run_tokens`, after those of `previous`, with the spec's weights or with `weights`.
 
-    `shortest` is this phase's length in the smallest run that will use the mixture, such as a rung.
+    `shortest` is this phase's length in the smallest run that will use the mixture, such as a rung. The weights may
+    be a JSON file that a step writes.
     """
     spec = corpus.spec
     weights = weights or spec.mixture.get(phase) or {EVERYTHING: 1.0}
     check_mixture(spec, phase, weights, corpus.topic_count)
-    weights = {key: float(weight) for key, weight in weights.items() if weight}
-    _check_smallest_weight(weights, phase, min(tokens, shortest or tokens) // context)
+    sequences = min(tokens, shortest or tokens) // context
+    named: set[str | None] = {None}  # any source
+    if not isinstance(weights, Input):
+        weights = {key: float(weight) for key, weight in weights.items() if weight}
+        _check_smallest_weight(weights, phase, sequences)
+        named = {parse_selector(key).source for key in weights}
 
-    named = {parse_selector(key).source for key in weights}
     sources = {source: corpus.cells[source] for source in sources_of(spec, phase) if named & {source, None}}
-    portion = six_digits(min(1.0, (tokens + _tokens_up_to(previous)) / run_tokens)) if run_tokens else 1.0
-    earlier = previous.step.output if previous else None
-    config = MixConfig(phase, sources, corpus.tokenizer, weights, tokens, context, spec.max_epochs, portion, earlier)
+    earlier = list(_phases_up_to(previous))
+    done = tokens + sum(each.tokens for each in earlier)
+    config = MixConfig(
+        phase,
+        sources,
+        corpus.tokenizer,
+        weights,
+        tokens,
+        context,
+        spec.max_epochs,
+        portion=six_digits(min(1.0, done / run_tokens)) if run_tokens else 1.0,
+        previous=previous.step.output if previous else None,
+        counted_as={
+            source: own for source, cells in sources.items() if (own := _counted_as(source, cells, earlier)) != source
+        },
+        fewest_sequences=sequences if isinstance(weights, Input) else None,
+    )
 
     facts: Json = {"tokens_needed": tokens}
     stated = [getattr(spec.sources[source], "tokens", None) for source in sources]
@@ -170,12 +215,20 @@ def mix(
     return Mixture(ExecutorStep(name, plan_mixture, config, version="1", facts=facts).output / PLAN, sources)
 
 
-def _tokens_up_to(mixture: Mixture | None) -> int:
-    tokens, step = 0, mixture.step if mixture else None
+def _phases_up_to(mixture: Mixture | None) -> Iterator[MixConfig]:
+    step = mixture.step if mixture else None
     while step:
-        tokens += step.config.tokens
+        yield step.config
         step = step.config.previous.step if step.config.previous else None
-    return tokens
+
+
+def _counted_as(source: str, cells: Input, earlier: list[MixConfig]) -> str:
+    """A source goes on from earlier phases' count only if they drew on the same data, and not just on the same name."""
+    namesakes = [phase for phase in earlier if source in phase.sources]
+    for phase in namesakes:
+        if same_data(phase.sources[source], cells):
+            return phase.counted_as.get(source, source)
+    return f"{source} of phase {len(earlier) + 1}" if namesakes else source
 
 
 def _check_smallest_weight(weights: Mapping[str, float], phase: str, sequences: int) -> None:

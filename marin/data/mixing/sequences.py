@@ -50,7 +50,7 @@ class Sequences:
             raise MarinError(f"A run's share of the data must be above 0, not {share}.")
         self._share = min(share, 1.0)
         self._phases: list[_Phase] = []
-        used: dict[Pool, int] = {}
+        used: dict[tuple[str, int], int] = {}
         for (first, mixture, *own), end in zip(phases, [*self._firsts[1:], self._firsts[-1]], strict=True):
             length = own[0] if own else context
             if not length:
@@ -58,11 +58,12 @@ class Sequences:
             plan = read_json(mixture.plan.path)
             pools = [(source, cell) for group in plan["groups"] for source, cell, _ in group]
             interleaving = Interleaving([[weight for *_, weight in group] for group in plan["groups"]])
-            shifts = np.array([-(-used.get(pool, 0) // length) for pool in pools]) - interleaving.counts(0, first)
+            places = list(map(mixture.place_of, pools))
+            shifts = np.array([-(-used.get(place, 0) // length) for place in places]) - interleaving.counts(0, first)
             keys = np.array([_key(seed, pool) for pool in pools], np.uint64)
             self._phases.append(_Phase(first, length, mixture, pools, interleaving, shifts, keys))
-            for pool, count in zip(pools, interleaving.counts(first, end).tolist(), strict=True):
-                used[pool] = used.get(pool, 0) + count * length
+            for place, count in zip(places, interleaving.counts(first, end).tolist(), strict=True):
+                used[place] = used.get(place, 0) + count * length
         self._bos_id, self._eos_id = plan["bos_id"], plan["eos_id"]
         self._block = functools.lru_cache(16)(self._locate_block)
 

@@ -56,6 +56,7 @@ class Request:
     encoding: str | None = None
     delimiter: str | None = None
     quoted: bool | None = None
+    whole: bool = False  # a transform takes every field of a record, and the text need not be among them
     # What `informed` adds from the start of the file, which a task that reads a later range does not see:
     json_lines: bool = True  # one value a line, and not an array or indented objects
     layout: Layout | None = None
@@ -185,6 +186,8 @@ def _informed_of_table(request: Request, content: Content, name: str) -> Request
     )
     if layout is None:
         return request
+    if request.whole:  # a transform finds the columns under the file's own headings
+        wanted.pop(request.fields[0].casefold())
     layout = dataclasses.replace(layout, header=tuple(field_of(heading) or heading for heading in layout.header))
     sample: list[dict[str, str]] = []
     with contextlib.suppress(BrokenRowError):  # the head may end within a row
@@ -213,11 +216,11 @@ def _csv_records(content: Content, request: Request) -> Records:
     if request.layout is None:
         return
     layout, header, text = request.layout, request.layout.header, content.text("")
-    if request.fields[0] not in header:
+    if request.fields[0] not in header and not request.whole:
         garbled = INVALID in "".join(header) or is_garbled("".join(header))
         problem = missing_field(request.fields[0], header) + f". If those are garbled, {_NAME_THE_ENCODING}" * garbled
         yield layout.header_line, BadRecord(problem, fatal=True)
-    if twice := [field for field in request.fields if header.count(field) > 1]:
+    if twice := [field for field in (header if request.whole else request.fields) if field and header.count(field) > 1]:
         yield layout.header_line, BadRecord(f"the header has two columns named {twice[0]!r}", fatal=True)
     lines, names = iter(lambda: text.readline(request.max_bytes + 1), ""), [name.casefold() for name in header]
     try:
@@ -248,7 +251,8 @@ def _parquet_records(content: Content, request: Request) -> Records:
     """Without `fields`, every column is read. Rows count from the start of the file."""
     file = open_parquet(content)
     names, leaves = file.schema_arrow.names, {file.schema.column(i).path for i in range(len(file.schema))}
-    columns = [field if field in names or field in leaves else field.partition(".")[0] for field in request.fields]
+    fields = () if request.whole else request.fields
+    columns = [field if field in names or field in leaves else field.partition(".")[0] for field in fields]
     if missing := [column for column in columns if column not in names and column not in leaves]:
         yield 1, BadRecord(missing_field(missing[0], names), fatal=True)
     first_row = 1

@@ -3,20 +3,23 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+import reprlib
+import traceback
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from upath import UPath
 
-from marin import Context
+from marin import Context, Lost, Preempted
 from marin.basics.number_text import parse_score
 from marin.basics.text import without_lone_surrogates
 from marin.data.reading.formats import BadRecord, Request, missing_field
 from marin.data.reading.names import data_files, ending_of, format_of
 from marin.data.reading.pieces import FilePiece, cut, described, open_piece, surveyed
+from marin.data.reading.step_files import written_files
 from marin.data.reading.streams import utf8_chunks
-from marin.data.spec import MEGABYTE, ReadConfig
+from marin.data.spec import MEGABYTE, ReadConfig, Transform
 from marin.data.stored.documents import Document, write_documents
 from marin.data.stored.shards import Json, fetch_all, map_shards, write_stats
 from marin.errors import MarinError
@@ -37,18 +40,22 @@ class _WrongCutError(Exception):
 class _Tally:
     empty: int = 0
     skipped: int = 0
+    dropped: int = 0  # by the transform
     samples: list[Json] = field(default_factory=list)
 
 
 def ingest(config: ReadConfig, ctx: Context) -> None:
-    files, paperwork = data_files(config.files.files, config.format)
+    given = config.files.files if config.files.url else written_files(config.files, config.pattern)
+    files, paperwork = data_files(given, config.format)
     if paperwork:
         print(
             f"Left out as no data: {', '.join(file.name for file in paperwork[:20])}{', ...' * (len(paperwork) > 20)}"
         )
     fields = (config.text_field, config.score_field) if config.score_field else (config.text_field,)
     limit = int(config.max_document_megabytes * MEGABYTE)
-    request = Request(fields, limit, config.encoding, config.delimiter, config.quoted)
+    request = Request(
+        fields, limit, config.encoding, config.delimiter, config.quoted, whole=config.transform is not None
+    )
     sizes = fetch_all(lambda file: file.stat().st_size, files)
     pieces = [FilePiece(file, file, size, request, config.format) for file, size in zip(files, sizes, strict=True)]
     # A file of no known format fails the step now, and not after the others have been read.
@@ -61,6 +68,7 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
         shards += [{"part": part, **shard} for shard in summary["shards"]]
         total.empty += summary["empty"]
         total.skipped += summary["skipped"]
+        total.dropped += summary.get("dropped", 0)
         total.samples = (total.samples + summary["samples"])[:SKIPPED_SAMPLES]
     if total.skipped > config.max_bad_records:
         first = total.samples[0]
@@ -68,12 +76,15 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
             f"{total.skipped} records are bad, and `max_bad_records` allows {config.max_bad_records}. "
             f"The first is in {first['file']}, {first['place']}: {first['problem']}."
         )
+    if not shards and total.dropped:
+        raise MarinError(f"The transform has left out every document of {config.files.label}. Return text for some.")
     if not shards:
         raise MarinError(
             f"{files[0]}{' and the other files' if files[1:] else ''}: the source is empty, with no document in it "
             f"({total.empty} without text, {total.skipped} skipped). Check its `url` and `text_field`."
         )
-    write_stats(ctx.output, shards, empty=total.empty, skipped=total.skipped, skipped_samples=total.samples)
+    dropped = {"dropped": total.dropped} if config.transform else {}
+    write_stats(ctx.output, shards, empty=total.empty, skipped=total.skipped, skipped_samples=total.samples, **dropped)
     for part in [name for name in ctx.parts if name not in results]:
         ctx.prune(part)
 
@@ -140,15 +151,16 @@ def _read_pieces(task: tuple[ReadConfig, list[FilePiece]], folder: UPath) -> Jso
     """Writes the pieces' documents as shards. The summary is empty if a guessed range could not be read."""
     config, pieces = task
     tally = _Tally()
-    documents = _documents(pieces, config.max_bad_records, tally)
+    documents = _documents(pieces, config.max_bad_records, config.transform, tally)
     try:
         shards = write_documents(folder, documents, config.shard_megabytes * MEGABYTE)
     except _WrongCutError:
         return {}
-    return {"shards": shards, **dataclasses.asdict(tally)}
+    # Without a transform, a part has the same bytes in every release.
+    return {"shards": shards, **{key: x for key, x in vars(tally).items() if key != "dropped" or config.transform}}
 
 
-def _documents(pieces: list[FilePiece], allowed: int, tally: _Tally) -> Iterator[Document]:
+def _documents(pieces: list[FilePiece], allowed: int, transform: Transform | None, tally: _Tally) -> Iterator[Document]:
     logged = set()
     for piece in pieces:
         with open_piece(piece) as (content, request, records):
@@ -156,6 +168,11 @@ def _documents(pieces: list[FilePiece], allowed: int, tally: _Tally) -> Iterator
                 logged.add(how)
                 print(f"{piece.original} is {how}.")
             for line, record in records:
+                if transform and not isinstance(record, BadRecord):
+                    record = _transformed(record, transform, request)
+                    if record is None:
+                        tally.dropped += 1
+                        continue
                 document = record if isinstance(record, BadRecord) else _document(record, request)
                 if isinstance(document, BadRecord):
                     if piece.frame:
@@ -177,6 +194,39 @@ def _skip_or_fail(bad: BadRecord, piece: FilePiece, kind: str | None, line: int,
         near = piece.start < 256 * MEGABYTE or kind == "parquet"
         place = piece.place(line, kind) if near else f"line {line} after byte {piece.start}"
         tally.samples.append({"file": piece.original.name, "place": place, "problem": bad.problem})
+
+
+def _transformed(record: Any, transform: Transform, request: Request) -> dict[str, Any] | BadRecord | None:
+    """The record that the transform makes of this one. A fault of the transform is never skipped as a bad record."""
+    text_field, *score_fields = request.fields
+    name = f"the transform {getattr(transform, '__name__', type(transform).__name__)}"
+    scores = {field: _lookup(record if isinstance(record, dict) else {}, field) for field in score_fields}
+    try:
+        made = transform(record)
+    except (Lost, Preempted):
+        raise
+    except (Exception, SystemExit) as error:
+        traceback.print_exception(error)
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f" ({frame.filename}, line {frame.lineno})" * (frame.filename != __file__)
+        shape = f"whose fields are {reprlib.repr([*record])}" if isinstance(record, dict) else reprlib.repr(record)
+        return BadRecord(
+            f"{name} raised {type(error).__name__}: {str(error)[:500]}{place} on this record, {shape}. "
+            "Mend it, or return None to leave a record out",
+            fatal=True,
+        )
+    if made is None:
+        return None
+    if isinstance(made, str):
+        return {text_field: made, **scores}
+    if isinstance(made, Mapping) and isinstance(text := _lookup(made := dict(made), text_field), str):
+        own = {field: score for field in score_fields if not isinstance(score := _lookup(made, field), BadRecord)}
+        return {text_field: text, **scores, **own}
+    return BadRecord(
+        f"{name} returned {reprlib.repr(made)}. Return one document, as a string or as a record with a string in "
+        f"{text_field!r}, or None to leave it out",
+        fatal=True,
+    )
 
 
 def _document(record: Any, request: Request) -> Document | BadRecord:

@@ -5,8 +5,9 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from marin import Context, ExecutorStep, source
+from marin import Context, ExecutorStep, Input, source
 from marin.data.reading.names import format_of, paperwork_in, reads_by_name
+from marin.data.reading.step_files import split_pattern
 from marin.data.spec import MEGABYTE, InstalledText, ReadConfig, Source, origin_of
 from marin.data.stored.shards import write_stats
 from marin.executor.planning.corrections import StoredResult, corrected
@@ -57,15 +58,16 @@ def snapshot_installed_text(config: SnapshotConfig, ctx: Context) -> None:
 
 
 def read(
-    name: str, origin: Source | InstalledText | str | os.PathLike[str], *, shard_megabytes: float = 32.0
+    name: str, origin: Source | InstalledText | Input | str | os.PathLike[str], *, shard_megabytes: float = 32.0
 ) -> ExecutorStep:
     """A step that stores the documents of `origin`. `read_stats` gives their number and their bytes."""
     origin = typing.cast(Source | InstalledText, origin_of(origin, "sources", "source"))
     if isinstance(origin, InstalledText):
         snapshot = SnapshotConfig(origin.domain, origin.megabytes, shard_megabytes)
         return ExecutorStep(name, snapshot_installed_text, snapshot, version="1")
+    files, pattern = split_pattern(origin.url if isinstance(origin.url, Input) else source(origin.url, pin=origin.pin))
     config = ReadConfig(
-        files=source(origin.url, pin=origin.pin),
+        files=files,
         text_field=origin.text_field,
         score_field=origin.score_field,
         format=origin.format,
@@ -75,6 +77,8 @@ def read(
         encoding=origin.encoding,
         delimiter=origin.delimiter,
         quoted=origin.quoted,
+        transform=origin.transform,
+        pattern=pattern,
     )
     facts = {"stated_tokens": origin.tokens} if origin.tokens else {}
     return ExecutorStep(name, read_files, config, version="1", facts=facts)

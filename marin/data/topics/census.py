@@ -26,8 +26,9 @@ def read_composition(result: Result, *, prefix: Prefix = None) -> Json:
     """What the corpus holds: its `tokens` and `documents`, and four tables that break those down.
 
     The tables are `sources`, `topics`, `quality` and `cells`, and each row has `tokens`, `documents` and a `share`. A
-    source's row also counts what was `read`, `skipped` and `removed`. The other rows name their main `sources`, and a
-    cell has `samples` of its text. `methods` describes how topics and quality were decided.
+    source's row also counts what was `read`, `skipped`, `removed` and, by a transform, `dropped`. The other rows name
+    their main `sources`, and a cell has `samples` of its text.
+    `methods` describes how topics and quality were decided.
     """
     return read_json(result_file(result, _COMPOSITION, prefix))
 
@@ -59,6 +60,7 @@ def count_corpus(config: CompositionConfig, ctx: Context) -> None:
             "share": kept["tokens"] / total,
             "read": raw["documents"],
             "skipped": raw.get("skipped", 0),
+            **({"dropped": raw["dropped"]} if "dropped" in raw else {}),
             "removed": read_stats(config.removals[name])["removed"],
         }
 

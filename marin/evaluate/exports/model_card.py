@@ -12,8 +12,10 @@ import yaml
 
 from marin.basics.formatting import markdown_escaped, printable, quantity
 from marin.data import read_mixture
+from marin.data.curation.step import CurateConfig
 from marin.data.reading.step import SnapshotConfig
-from marin.data.spec import PHASE_TITLES
+from marin.data.spec import PHASE_TITLES, ReadConfig
+from marin.data.topics.cells import SortConfig
 from marin.errors import MarinError
 from marin.executor.config.differences import config_differences
 from marin.model import LevanterModel
@@ -37,15 +39,12 @@ class _Phase:
     title: str
     stop: int
     mixture: dict[str, Any]
-
-    @property
-    def sources(self) -> dict[str, dict[str, Any]]:
-        return {row["name"]: row for row in self.mixture["sources"] if row["share"]}
+    sources: dict[str, dict[str, Any]]  # the mixture's rows that have a share, each with a reference to its `result`
 
 
 def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores | None, *, own_layout: bool) -> str:
     phases = list(_phases(record, run.step, config.mixtures))
-    origins = {name: _origin(record, name, phase.leg.sources[name]) for phase in phases for name in phase.sources}
+    origins = {name: _origin(record, row["result"]) for phase in phases for name, row in phase.sources.items()}
     started_from = record.open_model(config.origin)
     front_matter = {
         "library_name": "marin" if own_layout else "transformers",
@@ -72,9 +71,16 @@ def _phases(record: RunRecord, step: int, at_hand: Sequence[Input]) -> Iterator[
     """The phases that the checkpoint of `step` has trained in. A leg that a fork left without updates is skipped."""
     legs = record.legs
     stops = [*(min(leg.step, step) for leg in legs[1:]), step]
+    versions: dict[str, list[str]] = {}  # two corpora may give one name to different data
     for leg, stop in zip(legs, stops, strict=True):
         if leg.step < stop:
-            yield _Phase(leg, _PHASES[leg.kind], stop, read_mixture(record.resolve(leg.plan, at_hand)))
+            mixture, sources = read_mixture(record.resolve(leg.plan, at_hand)), {}
+            for row in (row for row in mixture["sources"] if row["share"]):
+                name, result = row["name"], leg.sources[row["name"]]
+                versions[name] = list(dict.fromkeys([*versions.get(name, ()), result["digest"]]))
+                number = versions[name].index(result["digest"]) + 1
+                sources[name if number == 1 else f"{name} ({number})"] = row | {"result": result}
+            yield _Phase(leg, _PHASES[leg.kind], stop, mixture, sources)
 
 
 def _model(model: dict[str, Any], run: Run, dtype: str, started_from: dict[str, Any] | None) -> Iterator[str]:
@@ -179,22 +185,25 @@ def _data(phases: Sequence[_Phase], origins: dict[str, tuple[str | None, str]]) 
             yield _text(f"{phase.title} weighs documents by topic or quality: {weights}.")
 
 
-def _origin(record: RunRecord, name: str, reference: Reference) -> tuple[str | None, str]:
+def _origin(record: RunRecord, reference: Reference) -> tuple[str | None, str]:
     """The hub's data set that a source was read from, if any, and the card's words for it. No path or URL is given."""
-    queue, seen = [reference], set()
-    for each in queue:
-        if "step" not in each or (each["step"], each["key"]) in seen:
-            continue
-        seen.add((each["step"], each["key"]))
-        if not (entry := record.store.entry(each["step"], each["key"])).attempts:
-            continue
+    each: Reference | None = reference
+    changed = ""
+    while each and "step" in each and (entry := record.store.entry(each["step"], each["key"])).attempts:
         start = entry.attempt(each["attempt"]).start
-        if entry.name == f"data/{name}/read":
-            if start.identity["config"]["$class"] == SnapshotConfig.__name__:
-                return None, "Text of installed Python packages"
-            match = _HUB_DATA_SET.match(start.inputs["files"].get("url") or "")
-            return (match[1], match[1]) if match else (None, "Files from outside the hub")
-        queue += [ref for ref in start.inputs.values() if ref.get("step", "").startswith(f"data/{name}/")]
+        config = start.identity["config"]
+        kind = config.get("$class") if isinstance(config, dict) else None
+        if kind == SnapshotConfig.__name__:
+            return None, f"Text of installed Python packages{changed}"
+        if kind == ReadConfig.__name__:
+            changed = ", transformed" if "transform" in config else changed
+            if (each := start.inputs["files"]).get("url"):
+                match = _HUB_DATA_SET.match(each["url"])
+                return (match[1], match[1] + changed) if match else (None, f"Files from outside the hub{changed}")
+        elif kind in (SortConfig.__name__, CurateConfig.__name__):
+            each = start.inputs["documents"]
+        else:
+            return None, "Written by a step of the experiment"
     return None, "Not recorded"
 
 
