@@ -11,6 +11,7 @@ from marin.basics.formatting import printable, table
 from marin.scaling.quantities import short_factor, short_flops
 
 BETTER, WORSE, WITHIN_NOISE, UNCERTAIN, NOISE_UNKNOWN = "better", "worse", "within noise", "uncertain", "noise unknown"
+NATS, BITS_PER_BYTE = "nats a token", "bits per byte"
 MOST_WORTH = 100  # a worth is clipped to this factor either way, since no ladder spans enough to tell more
 HEADINGS = ("Rung", "Verdict", "Worth", "90% interval", "Loss difference", "Baseline", "Variant", "FLOPs")
 
@@ -84,7 +85,7 @@ class Comparison:
     """Every variant against the baseline.
 
     `hero_loss` is the baseline's forecast for the hero, and `extrapolation` is the hero's FLOPs over those of its
-    largest rung.
+    largest rung. `unit` is that of every loss: bits per byte where the runs were scored on a common text.
     """
 
     baseline: str
@@ -93,6 +94,7 @@ class Comparison:
     hero_loss: float
     extrapolation: float
     notes: list[str]
+    unit: str = NATS
 
     def cells(self, name: str) -> list[list[str]]:
         """A variant's rows under `HEADINGS`."""
@@ -110,9 +112,11 @@ class Comparison:
 
     @property
     def legend(self) -> str:
+        scored = f"in {self.unit} of the baseline's held-out text. They are " * (self.unit != NATS)
         return (
-            "Losses are means over the seeds, \u00b1 their standard deviation. A worth of 1.2x: the baseline needs 20% "
-            "more compute than the variant to reach the variant's loss, so a variant's extra FLOPs count against it. "
+            f"Losses are {scored}means over the seeds, \u00b1 their standard deviation. "
+            "A worth of 1.2x: the baseline needs 20% more compute than the variant to reach the variant's loss, "
+            "so a variant's extra FLOPs count against it. "
             f"The hero's row is a forecast for {short_flops(self.hero_flops)} FLOPs, "
             f"{short_factor(self.extrapolation)} the largest rung's."
         )

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
-from marin import ExecutorStep, Input, MarinError
+from marin import ExecutorStep, Input, MarinError, added
 from marin.basics.stored import read_stored, write_stored
+from marin.evaluate import read_scores
 from marin.executor.upkeep.named import Prefix, Result, result_file
-from marin.scaling.comparison import Comparison, Seeds, comparison_from
+from marin.scaling.common_text import bits_per_byte, caveats, common_text, same_held_out, score_label, score_rungs
+from marin.scaling.comparison import BITS_PER_BYTE, Comparison, Seeds, comparison_from
 from marin.scaling.results import Target
 from marin.train import Run, read_run
 from marin.train.config import TrainConfig
@@ -37,12 +39,14 @@ class CompareConfig:
     runs: tuple[ComparedRun, ...]  # the baseline's first
     target: Target
     warnings: tuple[str, ...] = ()
+    scores: Mapping[str, Input] = added({})  # by rung, if the runs are compared by these and not by their own losses
 
 
 def compare(name: str, ladders: Mapping[str, Ladder | Sequence[Ladder]], target: Target) -> ExecutorStep:
     """Compare each ladder with the first, rung by rung and at the size of `target`, the baseline's hero.
 
     A ladder gives each rung's last training step by the rung's name, as `ladder` returns it. List one for each seed.
+    Ladders on different corpora are compared on the baseline's held-out text, as far as none has trained on it.
     """
     if not isinstance(ladders, Mapping) or len(ladders) < 2:
         raise MarinError(f"{name}: give 2 or more ladders by name, the baseline first, as {{'moe': a, 'dense': b}}.")
@@ -51,13 +55,21 @@ def compare(name: str, ladders: Mapping[str, Ladder | Sequence[Ladder]], target:
     rungs = {label: _seeds_by_rung(f"{name}: the ladder {label}", seeds) for label, seeds in ladders.items()}
     baseline = next(iter(rungs.values()))
     warnings = [warning for label in rungs for warning in _check_ladder(name, label, rungs[label], baseline)]
+    trained = [step for ladder in rungs.values() for steps in ladder.values() for step in steps]
+    sets = common_text(name, [step.config for step in trained])
+    if not sets and (odd := [step for step in trained if not same_held_out(step.config, trained[0].config)]):
+        raise MarinError(
+            f"{name}: {odd[0].name} and {trained[0].name} differ in their held-out sets, tokenizer or eval_tokens, so "
+            "their losses cannot be compared. Train each with its corpus.eval, and both with the same eval_tokens."
+        )
     runs = tuple(
         ComparedRun(label, rung, step.config.seed, step.output)
         for label, ladder in rungs.items()
         for rung, steps in ladder.items()
         for step in steps
     )
-    return ExecutorStep(name, run_compare, CompareConfig(runs, target, tuple(warnings)), version="1")
+    config = CompareConfig(runs, target, tuple(warnings), score_rungs(name, rungs, sets) if sets else {})
+    return ExecutorStep(name, run_compare, config, version="1")
 
 
 def _seeds_by_rung(subject: str, seeds: Ladder | Sequence[Ladder]) -> dict[str, list[ExecutorStep]]:
@@ -90,14 +102,6 @@ def _check_ladder(
     flops = [baseline[rung][0].config.total_flops for rung in ladder]
     if max(flops) < _LEAST_SPAN * min(flops):
         raise MarinError(f"{name}: the rungs of {label} span less than {_LEAST_SPAN}x in FLOPs. Add a larger one.")
-    first = next(iter(baseline.values()))[0]
-    for step in (step for steps in ladder.values() for step in steps):
-        if _held_out(step.config) != _held_out(first.config):
-            raise MarinError(
-                f"{name}: {step.name} and {first.name} differ in their held-out sets, tokenizer or eval_tokens, so "
-                "their losses cannot be compared. Train both with one corpus.eval, or set them side by side in bits "
-                "per byte with `evaluate`."
-            )
     contexts = ([side[rung][0].config.model.context for side in (ladder, baseline)] for rung in ladder)
     return [
         f"{label} has a context of {ours:,}, and the baseline of {theirs:,}. A longer one lowers the held-out loss by "
@@ -105,11 +109,6 @@ def _check_ladder(
         for ours, theirs in contexts
         if ours != theirs
     ][:1]
-
-
-def _held_out(config: TrainConfig) -> tuple[list[str], int]:
-    """What a run's held-out loss is measured on. Within one experiment, equal labels mean equal tokens."""
-    return sorted(tokens.label for tokens in config.eval_sets.values()), config.eval_tokens
 
 
 def run_compare(config: CompareConfig, ctx: Context) -> None:
@@ -122,18 +121,29 @@ def run_compare(config: CompareConfig, ctx: Context) -> None:
         found.setdefault(run.ladder, {}).setdefault(run.rung, {})[run.seed] = read_run(run.result)
     # Leaving out only the runs that diverged would flatter their ladder.
     diverged = {label: remark for label, ladder in found.items() if (remark := _divergence(ladder))}
+    scores = {rung: read_scores(result) for rung, result in config.scores.items()}
+
+    def seeds_of(label: str, rung: str, runs: Mapping[int, Run]) -> Seeds:
+        if scores:
+            return _seeds(runs, [bits_per_byte(scores[rung][score_label(label, seed)]) for seed in runs])
+        return _seeds(runs, [run.final_loss for run in runs.values()])
+
     ladders = {
-        label: {rung: _seeds(runs) for rung, runs in ladder.items()}
+        label: {rung: seeds_of(label, rung, runs) for rung, runs in ladder.items()}
         for label, ladder in found.items()
         if label not in diverged
     }
     if config.runs[0].ladder in diverged or len(ladders) < 2:
         raise MarinError(f"There is nothing to compare. {' '.join(diverged.values())} Lower the learning rate.")
     notes = [*config.warnings, *(f"{label} is left out. {remark}" for label, remark in diverged.items())]
+    notes += dict.fromkeys(note for each in scores.values() for note in caveats(each))
     for note in notes:
         ctx.warn(note)
     result = compare_losses(ladders, config.target, notes)
-    write_stored(ctx.output / COMPARISON_FILE, asdict(result))
+    if scores:
+        result = replace(result, unit=BITS_PER_BYTE)
+    # Without the usual unit, a result that is rebuilt has the same bytes in every release.
+    write_stored(ctx.output / COMPARISON_FILE, {key: x for key, x in asdict(result).items() if key != "unit" or scores})
     svg = to_svg(worth_chart(result))
     (ctx.output / "worth.svg").write_text(svg, encoding="utf-8")
     (ctx.output / "worth.pdf").write_bytes(to_pdf(svg))
@@ -144,10 +154,10 @@ def _divergence(ladder: Mapping[str, Mapping[int, Run]]) -> str:
     return " ".join(f"{run.name} diverged at step {run.diverged_at:,}." for run in runs)
 
 
-def _seeds(runs: Mapping[int, Run]) -> Seeds:
+def _seeds(runs: Mapping[int, Run], losses: list[float]) -> Seeds:
     first = next(iter(runs.values()))
     flops = float(first.flops_per_token * first.total_tokens)
-    return Seeds(first.params, first.total_tokens, flops, list(runs), [run.final_loss for run in runs.values()])
+    return Seeds(first.params, first.total_tokens, flops, list(runs), losses)
 
 
 def read_comparison(result: Result, *, prefix: Prefix = None) -> Comparison:

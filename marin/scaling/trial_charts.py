@@ -20,6 +20,7 @@ from marin.drawing.vega import (
     loss_axis,
     low_to_high,
 )
+from marin.scaling.comparison import NATS
 
 if TYPE_CHECKING:
     from marin.scaling.comparison import Comparison
@@ -84,7 +85,8 @@ def losses_chart(comparison: Comparison) -> Spec:
     shades = {name: SHADES[index % len(SHADES)] for index, name in enumerate(comparison.variants)}
     color = colors({comparison.baseline: GREY} | shades, runs)
     x = _flops_axis([row["flops"] for row in runs])
-    y = loss_axis("Final loss", min(row["loss"] for row in runs), max(row["loss"] for row in runs))
+    title = "Final loss" if comparison.unit == NATS else f"Final loss, in {comparison.unit}"
+    y = loss_axis(title, min(row["loss"] for row in runs), max(row["loss"] for row in runs))
     line = {"type": "line", "strokeWidth": 1.5}
     return layered([layer(means, line, x=x, y=y, color=color), layer(runs, dot(30), x=x, y=y, color=color)])
 
