@@ -97,13 +97,19 @@ IDEAS: dict[str, dict[str, Any]] = {
 }
 
 
-def build(options: hero_535b.Options) -> list[ExecutorStep] | Action:
-    voyage = hero_535b.declare(options)
+def runs_of(ideas: dict[str, dict[str, Any]], voyage: hero_535b.Voyage) -> dict[str, ExecutorStep]:
+    """The smallest rung, as the recipe has it and with each idea's changes to the design."""
     runs = {"recipe": voyage.rungs["rung1"]}  # the hero experiment's own step, so it trains once
-    for idea, change in IDEAS.items():
+    for idea, change in ideas.items():
         name, run = f"{voyage.scale}/own/{idea}", voyage.design.changed(**change).rung_runs[0]
         pretrained = pretrain(f"{name}/pretrain", run, voyage.pretraining, voyage.corpus.eval)
         runs[idea] = midtrain(f"{name}/midtrain", pretrained, voyage.midtraining)
+    return runs
+
+
+def build(options: hero_535b.Options) -> list[ExecutorStep] | Action:
+    voyage = hero_535b.declare(options)
+    runs = runs_of(IDEAS, voyage)
     # A step for each, so that an edit scores only the run that it changes.
     scores = [
         evaluate(f"{voyage.scale}/own/{idea}/evaluate", {idea: run}, voyage.corpus.eval) for idea, run in runs.items()

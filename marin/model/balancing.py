@@ -32,7 +32,7 @@ class Routing(eqx.Module):
     """Counts of what the router did. The model's have a leading axis of layers."""
 
     load: Array  # [expert]: assignments
-    margins: Array  # [expert, bin]: tokens
+    margins: Array | None  # [expert, bin]: tokens. None with the user's own router
     dropped: Array  # assignments that found no room
 
 
@@ -42,6 +42,7 @@ class Totals(eqx.Module):
     weight: Array
     cross_entropy_sum: Array
     routing: Routing | None  # None without a router, and the figures about experts are then NaN
+    own_sums: dict[str, Array] = eqx.field(default_factory=dict, kw_only=True)  # of the user's terms and figures
 
     def __add__(self, other: Self) -> Self:
         return jax.tree.map(jnp.add, self, other)
@@ -49,6 +50,10 @@ class Totals(eqx.Module):
     @property
     def cross_entropy(self) -> Array:
         return self.cross_entropy_sum / jnp.where(self.weight > 0, self.weight, 1)
+
+    @property
+    def own_figures(self) -> dict[str, Array]:
+        return {name: total / jnp.where(self.weight > 0, self.weight, 1) for name, total in self.own_sums.items()}
 
     @property
     def expert_imbalance(self) -> Array:

@@ -10,11 +10,12 @@ from marin.basics.number_checks import is_number
 from marin.errors import MarinError
 from marin.markers import added
 from marin.model import parts
-from marin.model.parts import Part
+from marin.model.parts import Part, Router
 
 GLOBAL_LAYER_PERIOD = 4
 FILTER_TAPS = 4
-_CHOICES = ("dense", "attention", "feed_forward")  # the fields that are not numbers
+_OWN_ROLES = ("attention", "feed_forward", "router")
+_CHOICES = ("dense", *_OWN_ROLES)  # the fields that are not numbers
 
 # Width -> layers of the Marin team's ladder and hero.
 _PUBLISHED_DEPTHS = {768: 8, 1024: 12, 1536: 16, 2048: 22, 6144: 48}
@@ -48,6 +49,7 @@ class ModelConfig:
     dense: bool = added(False)  # one SwiGLU of `dense_width` in place of the router and all experts
     attention: Part | None = added(None)  # None: the recipe's
     feed_forward: Part | None = added(None)
+    router: Router | None = added(None)  # None: quantile balancing
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -72,9 +74,15 @@ class ModelConfig:
             raise MarinError(f"The model's dense is {self.dense!r}. Make it True or False.")
         if self.dense and self.feed_forward is not None:
             raise MarinError("The model has both dense=True and a feed_forward of its own. Leave one out.")
-        for role in ("attention", "feed_forward"):
-            if (part := getattr(self, role)) is not None:
-                parts.check_statements(role, part, self)
+        if self.router is not None and not self.routed:
+            raise MarinError("The model has a router, but dense or feed_forward replaces its experts. Leave one out.")
+        for role, part in self.own_parts.items():
+            parts.check_statements(role, part, self)
+
+    @property
+    def own_parts(self) -> dict[str, Part | Router]:
+        """The user's classes, by the fields that hold them."""
+        return {role: part for role in _OWN_ROLES if (part := getattr(self, role)) is not None}
 
     def is_global(self, layer: int) -> bool:
         """Whether a layer, counted from 0, attends to the whole prefix."""
@@ -82,7 +90,7 @@ class ModelConfig:
 
     @property
     def routed(self) -> bool:
-        """Whether the model has the recipe's router and experts."""
+        """Whether the model has the recipe's experts, and so a router."""
         return feed_forward_part(self) is None
 
     @property
@@ -99,6 +107,7 @@ class ModelConfig:
         return self.layers * (
             (self._attention_matrices if attention is None else parts.active_params(attention, self))
             + (self._active_in_experts if feed_forward is None else parts.active_params(feed_forward, self))
+            + (0 if self.router is None else parts.active_params(self.router, self))
         )
 
     @property
@@ -109,7 +118,7 @@ class ModelConfig:
         if self.attention is None:
             small += self.width * self.heads + FILTER_TAPS * self.head_size * self.local_kv_heads
         if self.routed:
-            small += self.latent_width + self.experts
+            small += self.latent_width + (self.experts if self.router is None else 0)
         return self.layers * (layer_params(self, self.experts) + small) + 2 * self.vocab_size * self.width + 2 * norm
 
     @property
@@ -121,7 +130,7 @@ class ModelConfig:
     def flops_per_token_without_head(self) -> int:
         """Training FLOPs without the output head."""
 
-        def forward(part: Part | None, recipe: int) -> int:
+        def forward(part: Part | Router | None, recipe: int) -> int:
             return recipe if part is None else round(sum(part.forward_flops(self, each) for each in range(self.layers)))
 
         # As published, this counts a last layer that is off the period as a local one.
@@ -130,7 +139,8 @@ class ModelConfig:
         keys = global_layers * self.context + (self.layers - global_layers) * min(self.window, self.context)
         matrices = self.layers * self._attention_matrices - global_layers * unused_kv
         attention = forward(self.attention, 2 * matrices + self.heads * (4 * self.head_size + 3) * keys)
-        return 3 * (attention + forward(feed_forward_part(self), 2 * self.layers * self._active_in_experts))
+        feed_forward = forward(feed_forward_part(self), 2 * self.layers * self._active_in_experts)
+        return 3 * (attention + feed_forward + forward(self.router, 0))
 
     @property
     def _attention_matrices(self) -> int:
@@ -155,7 +165,8 @@ def layer_params(config: ModelConfig, routed_experts: int) -> int:
     attention, feed_forward = config.attention, feed_forward_part(config)
     count = config._attention_matrices if attention is None else parts.stored_params(attention, config)
     if feed_forward is None:
-        return count + config._feed_forward_matrices(routed_experts)
+        router = 0 if config.router is None else parts.stored_params(config.router, config)
+        return count + router + config._feed_forward_matrices(routed_experts)
     return count + parts.stored_params(feed_forward, config)
 
 

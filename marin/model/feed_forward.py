@@ -17,6 +17,8 @@ from marin.model.kernels.router import router_scores
 from marin.model.layers import rms_normalize
 from marin.model.parameters import Group, Size, parameter, random
 
+type Choice = tuple[Array, Array]  # the experts that the user's router chose, and their gates: [token, choice]
+
 
 class RoutedExperts(eqx.Module):
     router: Array = parameter(Group.ADAM)  # [width, expert]
@@ -41,9 +43,12 @@ class RoutedExperts(eqx.Module):
         )
 
     @jax.named_scope("latent")
-    def __call__(self, x: Array, bias: Array, config: ModelConfig, kernels: Kernels) -> tuple[Array, Routing]:
+    def __call__(self, x: Array, by: Array | Choice, config: ModelConfig, kernels: Kernels) -> tuple[Array, Routing]:
         with jax.named_scope("router"):
-            chosen, weights, margins = choose_experts(router_scores(x, self.router, kernels), bias, config, kernels)
+            if isinstance(by, tuple):
+                (chosen, weights), margins = by, None
+            else:
+                chosen, weights, margins = choose_experts(router_scores(x, self.router, kernels), by, config, kernels)
             load = jnp.bincount(chosen.ravel(), length=config.experts)
         latent = rms_normalize(x @ self.to_latent, self.latent_gain)
         mixed, dropped = mix_experts(latent, chosen, weights, (self.gate, self.up, self.down), kernels)
@@ -77,7 +82,7 @@ class FeedForward(eqx.Module):
     def create(cls, config: ModelConfig) -> Self:
         return cls(RoutedExperts.create(config), SharedExperts.create(config) if config.shared_experts else None)
 
-    def __call__(self, x: Array, bias: Array, config: ModelConfig, kernels: Kernels) -> tuple[Array, Routing]:
-        """x: [token, width]. bias: [expert]."""
-        routed, routing = self.routed(x, bias, config, kernels)
+    def __call__(self, x: Array, by: Array | Choice, config: ModelConfig, kernels: Kernels) -> tuple[Array, Routing]:
+        """x: [token, width]. It is routed `by` the balancing bias [expert], or by a choice that is already made."""
+        routed, routing = self.routed(x, by, config, kernels)
         return routed if self.shared is None else routed + self.shared(x), routing

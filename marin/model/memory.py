@@ -5,6 +5,8 @@ It counts the large arrays that are alive together. The true figure depends on h
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +17,11 @@ from marin.model.config import ModelConfig, feed_forward_part, layer_params
 from marin.model.kernels import Kernels, block_pieces, recomputes_blocks
 from marin.model.kernels.attention import XLA_FLASH_BLOCK
 from marin.model.kernels.experts import block_size
-from marin.model.kernels.loss import LOSS_BLOCK
+from marin.model.kernels.loss import LOSS_BLOCK, head_losses
 from marin.model.levanter.declared import LevanterModel, uses_flash_attention
+from marin.model.losses import target_losses
 from marin.model.part_layers import PartModule, RunningLayer
-from marin.model.parts import Part
+from marin.model.parts import Objective, OwnCode, stored_params
 
 _FLOAT32 = 4
 _KEPT_BY_AUTODIFF = 2.5  # without recomputing, a layer keeps its float32 intermediates as well as its working arrays
@@ -74,6 +77,24 @@ def evaluation_bytes(config: ModelConfig, kernels: Kernels, tokens: int) -> int:
     return int(_ends(config, kernels, tokens, block + 2 * number * layer_params(config, config.experts)))
 
 
+@functools.lru_cache(maxsize=16)
+def objective_bytes(objective: Objective, model: ModelConfig | LevanterModel, kernels: Kernels, sequences: int) -> int:
+    """What the user's objective adds to a backward pass: its whole weights, their gradients, and what it keeps."""
+
+    def losses(module: PartModule, x: Array, segments: Array) -> Any:
+        head = jnp.zeros((model.width, model.vocab_size), x.dtype)
+        states, rows = x.reshape(*segments.shape, -1), (segments,) * 4
+
+        def score(states: Array, targets: Array) -> tuple[Array, Array]:
+            return head_losses(states, head, targets, 1.0, kernels)
+
+        return target_losses(module, states, rows, model, score, lambda x: (x @ head).astype(jnp.float32))
+
+    kept = sequences * model.context * _kept_per_token(objective, model, kernels, losses)
+    # The second term is one more gradient of the head, before it is added to the first.
+    return int(kept + _FLOAT32 * (2 * stored_params(objective, model) + model.width * model.vocab_size))
+
+
 def _ends(model: ModelConfig | LevanterModel, kernels: Kernels, tokens: int, block: float) -> float:
     """The whole embedding and head, beside either a block at work or the loss."""
     number = np.dtype(kernels.compute_dtype).itemsize
@@ -99,6 +120,7 @@ def _matmul_results_per_token(config: ModelConfig, kernels: Kernels, exchanged: 
         kept += _part_bytes(config.attention, config, kernels)
     if (part := feed_forward_part(config)) is not None:
         return kept + _part_bytes(part, config, kernels)
+    kept += _part_bytes(config.router, config, kernels) if config.router else 0
     rows = _rows_per_token(config, kernels, exchanged)
     routed = rows * (2 * config.expert_width + config.latent_width * (exchanged + (kernels.experts == "blocks")))
     always = 2 * (config.shared_experts * config.shared_width + config.latent_width + config.width)
@@ -130,7 +152,8 @@ def _feed_forward_bytes(config: ModelConfig, kernels: Kernels, exchanged: bool) 
         return _part_bytes(part, config, kernels)
     routed = _rows_per_token(config, kernels, exchanged) * (3 * config.latent_width + 4 * config.expert_width)
     shared = 3 * config.shared_experts * config.shared_width
-    return np.dtype(kernels.compute_dtype).itemsize * (shared + routed) + _FLOAT32 * 4 * config.experts
+    router = _FLOAT32 * 4 * config.experts + (_part_bytes(config.router, config, kernels) if config.router else 0)
+    return np.dtype(kernels.compute_dtype).itemsize * (shared + routed) + router
 
 
 def _rows_per_token(config: ModelConfig, kernels: Kernels, exchanged: bool) -> float:
@@ -148,20 +171,27 @@ def _copies_of_experts(config: ModelConfig, kernels: Kernels, tokens: int, exper
 
 
 @functools.lru_cache(maxsize=16)
-def _part_bytes(part: Part, config: ModelConfig, kernels: Kernels) -> float:
-    """For each token, what autodiff keeps of a part's forward pass. The compiler keeps less where it fuses."""
+def _part_bytes(part: OwnCode, config: ModelConfig, kernels: Kernels) -> float:
     if kernels.attention == "gpu_fa4_cute":  # it cannot be traced without its GPU
         kernels = dataclasses.replace(kernels, attention="xla_flash")
 
+    def forward(module: PartModule, x: Array, segments: Array) -> Any:
+        return module.alone(x, RunningLayer(config, kernels, jnp.int32(0), jnp.bool_(True), segments))
+
+    return _kept_per_token(part, config, kernels, forward)
+
+
+def _kept_per_token(part: OwnCode, config: Any, kernels: Kernels, forward: Callable[..., Any]) -> float:
+    """What autodiff keeps of `forward(module, x, segments)`. The compiler keeps less where it fuses."""
+
     def kept(sequences: int) -> object:
         module, segments = PartModule.create(part, config), jnp.zeros((sequences, config.context), jnp.int32)
-        layer = RunningLayer(config, kernels, jnp.int32(0), jnp.bool_(True), segments)
         x = jnp.zeros((segments.size, config.width), kernels.compute_dtype)
 
         def blank(weights: Array) -> Array:
             return jnp.zeros(weights.shape, kernels.compute_dtype)
 
-        return jax.vjp(lambda module, x: module(x, layer), jax.tree.map(blank, module), x)[1]
+        return jax.vjp(lambda module, x: forward(module, x, segments), jax.tree.map(blank, module), x)[1]
 
     # The difference leaves out the weights.
     one, two = (jax.tree.leaves(jax.eval_shape(functools.partial(kept, sequences))) for sequences in (1, 2))

@@ -82,15 +82,18 @@ def stacked[M](module: M, copies: int) -> M:
     return jax.tree.map(stack, module)
 
 
-def draw_weights[M](module: M, specs: M, config: ModelConfig, key: Array) -> M:
+def draw_weights[M](module: M, specs: M, config: Any, key: Array) -> M:
     """Fill in each `random` with a normal cut at three sigma, scaled by the model's width whatever its shape."""
+    scale = getattr(config, "init_scale", ModelConfig.init_scale)  # Levanter's models have none
 
     def draw(key: Array, shape: tuple[int, ...], spec: PartitionSpec | None = None) -> Array:
         normal = jax.random.truncated_normal(key, -3, 3, shape, jnp.float32, out_sharding=spec)
-        return normal * (config.init_scale / math.sqrt(config.width))
+        return normal * (scale / math.sqrt(config.width))
 
     leaves, structure = jax.tree.flatten(module)
     blanks = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    if not blanks:
+        return module
     ends = np.cumsum([blank.size for blank in blanks.values()])
     if ends[-1] <= _MOST_IN_ONE_DRAW:
         parts = jnp.split(draw(key, (ends[-1],)), ends[:-1])

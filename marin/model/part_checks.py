@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 from marin.errors import MarinError
 from marin.model.config import ModelConfig
 from marin.model.kernels import Kernels
-from marin.model.part_layers import PartModule, RunningLayer
-from marin.model.parts import Part, Weight
+from marin.model.part_layers import LOSS, PartModule, RunningLayer
+from marin.model.parts import Part, Router, Weight
 
 # As a share of the largest output. Sums that cancel, as in a convolution by FFT, leave less than this in float32.
 _ROUNDING = 1e-4
 _CUTS = 4
+_OTHER_SEQUENCE = "another sequence of the batch"
 
 
 class _Probe(NamedTuple):
@@ -39,18 +40,19 @@ def check_parts(config: ModelConfig, kernels: Kernels) -> None:
     exact = dataclasses.replace(kernels, compute_dtype="float32")
     if kernels.attention == "gpu_fa4_cute":  # it takes no float32
         exact = dataclasses.replace(exact, attention="xla_flash")
-    for part in (config.attention, config.feed_forward):
-        if part is not None:
-            _check(part, config, exact)
+    for part in config.own_parts.values():
+        _check(part, config, exact)
 
 
-def _check(part: Part, config: ModelConfig, kernels: Kernels) -> None:
+def _check(part: Part | Router, config: ModelConfig, kernels: Kernels) -> None:
     @jax.jit
-    def run(weights: dict[str, Array], x: Array, segments: Array, index: Array, is_global: Array) -> Array:
+    def run(weights: dict[str, Array], x: Array, segments: Array, index: Array, is_global: Array) -> list[Array]:
+        """The first sequence's output and its loss term, each with an axis of positions and one more."""
         with jax.default_matmul_precision("highest"):
             module = dataclasses.replace(PartModule.create(part, config), weights=weights)
             layer = RunningLayer(config, kernels, index, is_global, segments)
-            return module(x.reshape(-1, config.width), layer).reshape(x.shape)[0]
+            output, terms = module.alone(x.reshape(-1, config.width), layer)
+            return [each.reshape(*segments.shape, -1)[0] for each in (output, terms.get(LOSS, 0.0 * segments))]
 
     rng, name = np.random.default_rng(0), type(part).__name__
     weights = jax.device_put({label: _trial(weight, config, rng) for label, weight in part.weights(config).items()})
@@ -62,13 +64,19 @@ def _check(part: Part, config: ModelConfig, kernels: Kernels) -> None:
 
     for index in range(config.layers):
         place = np.int32(index), np.bool_(config.is_global(index))
-        before = np.asarray(run(weights, x, segments, *place))
-        if not np.isfinite(before).all():
-            raise MarinError(f"{name} gives NaN or infinity for random inputs in layer {index}. Make it finite.")
+        before, term = jax.device_get(run(weights, x, segments, *place))
+        if not (np.isfinite(before).all() and np.isfinite(term).all()):
+            or_choice = f", or an expert that is not from 0 to {config.experts - 1}," * isinstance(part, Router)
+            raise MarinError(f"{name} gives NaN or infinity{or_choice} for random inputs in layer {index}. Mend that.")
         for probe in _probes(segments, rng):
-            after = np.asarray(run(weights, np.where(probe.changed[..., None], other, x), probe.segments, *place))
-            moved = np.abs(after - before).max(axis=-1)
-            if (leaking := probe.watched & ~(moved <= _ROUNDING * np.abs(before).max())).any():
+            changed = np.where(probe.changed[..., None], other, x)
+            after, next_term = jax.device_get(run(weights, changed, probe.segments, *place))
+            if probe.leak == _OTHER_SEQUENCE and _moved(term, next_term).any():
+                raise MarinError(
+                    f"{name}'s loss term depends on {probe.leak}, so the run would change with its devices and "
+                    "microbatches. Give a term for each sequence or each token, and Marin takes their mean."
+                )
+            if (leaking := probe.watched & _moved(before, after)).any():
                 raise MarinError(
                     f"{name} sees {probe.leak}: in layer {index}, that changed its output at position "
                     f"{leaking.argmax()}. Its loss would be too good to be true. Let a token depend only on its "
@@ -76,10 +84,15 @@ def _check(part: Part, config: ModelConfig, kernels: Kernels) -> None:
                 )
 
 
+def _moved(before: NDArray[np.float32], after: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """For each position, whether it changed by more than rounding."""
+    return ~(np.abs(after - before).max(axis=-1) <= _ROUNDING * np.abs(before).max())
+
+
 def _probes(segments: NDArray[np.int32], rng: np.random.Generator) -> Iterator[_Probe]:
     rows, positions = np.indices(segments.shape)
     document = segments[0] == 1
-    yield _Probe("another sequence of the batch", np.ones_like(document), rows == 1, segments)
+    yield _Probe(_OTHER_SEQUENCE, np.ones_like(document), rows == 1, segments)
     # Neighbouring cuts, as a part that works in chunks hides its leak from a cut between two of them.
     inside = np.flatnonzero(document)[:-1]
     starts = rng.choice(inside, min(_CUTS, len(inside)), replace=False)

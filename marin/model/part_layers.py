@@ -1,7 +1,8 @@
-"""A `Part` inside the network: its arrays, and the `Layer` that it is given."""
+"""A `Part` or a `Router` inside the network: its arrays, the `Layer` that it is given, and what it returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -13,9 +14,14 @@ from marin.errors import MarinError
 from marin.model.config import ModelConfig
 from marin.model.kernels import Kernels
 from marin.model.kernels.attention import attend
+from marin.model.kernels.router import best_experts
 from marin.model.layers import rms_normalize
 from marin.model.parameters import Group, Size, random
-from marin.model.parts import Part
+from marin.model.parts import Output, OwnCode, Router
+
+type Terms = dict[str, Array]  # an `Output`'s figures, and its term under the name LOSS. Each is [batch, position]
+
+LOSS = "loss"
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,10 @@ class RunningLayer:
     def normalize(self, x: Array) -> Array:
         return rms_normalize(x)
 
+    def best_experts(self, scores: Array) -> Array:
+        by_token = jax.lax.stop_gradient(scores).reshape(-1, scores.shape[-1])
+        return best_experts(by_token, self.shape.experts_per_token, self.kernels)[0].reshape(*scores.shape[:-1], -1)
+
     def _reach(self, window: int | None) -> int:
         if window is not None and not (isinstance(window, int) and window > 0):
             raise MarinError(
@@ -67,12 +77,14 @@ class RunningLayer:
 
 
 class PartModule(eqx.Module):
+    """The weights of a part, a router or an objective."""
+
     weights: dict[str, Array]
-    part: Part = eqx.field(static=True)
+    part: Any = eqx.field(static=True)
     declared: tuple[tuple[str, Group, Size], ...] = eqx.field(static=True)
 
     @classmethod
-    def create(cls, part: Part, config: ModelConfig) -> Self:
+    def create(cls, part: OwnCode, config: Any) -> Self:
         stated = part.weights(config).items()
         weights = {
             name: random(*weight.shape) if weight.fill is None else jnp.full(weight.shape, weight.fill, jnp.float32)
@@ -82,14 +94,60 @@ class PartModule(eqx.Module):
         return cls(weights, part, tuple(declared))
 
     @jax.named_scope("part")
-    def __call__(self, x: Array, layer: RunningLayer) -> Array:
+    def __call__(self, x: Array, layer: RunningLayer) -> tuple[Array, Terms]:
         """x: [token, width], as between the recipe's layers."""
         sequences = x.reshape(*layer.segments.shape, -1)
-        y = self.part(dict(self.weights), sequences, layer)
-        if getattr(y, "shape", None) != sequences.shape or not jnp.issubdtype(y.dtype, jnp.floating):
-            found = f"{y.dtype}{list(y.shape)}" if hasattr(y, "shape") else f"a {type(y).__name__}"
-            raise MarinError(
-                f"{type(self.part).__name__} returned {found}. "
-                f"Return floats in the shape of its input, {list(sequences.shape)}: batch, position and width."
-            )
-        return y.astype(x.dtype).reshape(x.shape)
+        y, terms = self.run(layer.segments.shape, sequences, layer)
+        self.require(y, jnp.floating, sequences.shape, "floats in the shape of its input: batch, position and width")
+        return y.astype(x.dtype).reshape(x.shape), terms
+
+    def route(self, x: Array, scores: Array, layer: RunningLayer) -> tuple[tuple[Array, Array], Terms]:
+        """From x [token, width] and scores [token, expert]: the chosen experts and their gates [token, choice]."""
+        rows, choices = layer.segments.shape, layer.shape.experts_per_token
+        pair, terms = self.run(rows, x.reshape(*rows, -1), scores.reshape(*rows, -1), layer)
+        if not (isinstance(pair, tuple) and len(pair) == 2):
+            raise MarinError(f"{self._name} returned {_described(pair)}. Return a pair: the experts and their gates.")
+        for array, kind, what in zip(pair, (jnp.integer, jnp.floating), ("experts' numbers", "gates"), strict=True):
+            self.require(array, kind, (*rows, choices), f"the {what} by batch, position and experts_per_token")
+        return (pair[0].astype(jnp.int32).reshape(-1, choices), pair[1].astype(jnp.float32).reshape(-1, choices)), terms
+
+    def alone(self, x: Array, layer: RunningLayer) -> tuple[Array, Terms]:
+        """A part or a router without its network. A router gives every expert's gate, or NaN for a wrong choice."""
+        if not isinstance(self.part, Router):
+            return self(x, layer)
+        experts, width = layer.shape.experts, layer.shape.width
+        scores = x @ jax.random.normal(jax.random.key(0), (width, experts)) / width**0.5
+        (chosen, gates), terms = self.route(x, scores, layer)
+        gates = jnp.where((chosen >= 0) & (chosen < experts), gates, jnp.nan)
+        return jnp.zeros_like(scores).at[jnp.arange(len(x))[:, None], chosen % experts].add(gates), terms
+
+    def run(self, rows: tuple[int, ...], *arguments: Any) -> tuple[Any, Terms]:
+        """Call the user's code. Its terms are spread over `rows`, which is (batch, position)."""
+        output = self.part(dict(self.weights), *arguments)
+        if not isinstance(output, Output):
+            return output, {}
+        figures = output.figures
+        if not isinstance(figures, Mapping) or any(name == LOSS or not isinstance(name, str) for name in figures):
+            raise MarinError(f"{self._name}'s figures must be a dictionary by names, of which none is {LOSS!r}.")
+        terms = {**figures} if output.loss is None else {**figures, LOSS: output.loss}
+        for name, term in terms.items():
+            if not isinstance(term, int | float) and getattr(term, "shape", None) not in (rows, rows[:1], ()):
+                raise MarinError(
+                    f"{self._name} gives {_described(term)} as its {name}. "
+                    f"Give a number for each token, {list(rows)}, or for each sequence, [{rows[0]}]."
+                )
+            values = jnp.asarray(term, jnp.float32)
+            terms[name] = jnp.broadcast_to(values[:, None] if values.ndim == 1 else values, rows)
+        return output.value, terms
+
+    def require(self, value: Any, kind: Any, shape: tuple[int, ...], wanted: str) -> None:
+        if getattr(value, "shape", None) != shape or not jnp.issubdtype(value.dtype, kind):
+            raise MarinError(f"{self._name} returned {_described(value)}. Return {wanted}, {list(shape)}.")
+
+    @property
+    def _name(self) -> str:
+        return type(self.part).__name__
+
+
+def _described(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"

@@ -1,4 +1,4 @@
-"""What the user's own attention or feed-forward block states about itself. Nothing here imports JAX."""
+"""The bases of the user's own attention, feed-forward block, router and objective. Nothing here imports JAX."""
 
 from __future__ import annotations
 
@@ -27,6 +27,19 @@ class Weight:
     group: str = "muonh"  # "muonh" for a matrix or a stack of them, "adamh" for one like the head, "adam" for the rest
     fill: float | None = None  # its first value everywhere. None: random, like the recipe's matrices
     active: float = 1.0  # the share of it that one token is multiplied by, which counts in `active_params`
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a part, a router or an objective returns in place of its `value` alone, to add a loss term or figures.
+
+    Each of those is [batch, position], [batch] or one number, and is averaged over the targets as the cross-entropy is.
+    """
+
+    value: Any
+    _: KW_ONLY
+    loss: Any = None  # every layer's is added to the loss that training minimises
+    figures: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # recorded as means over the layers
 
 
 class Layer(Protocol):
@@ -59,6 +72,43 @@ class Layer(Protocol):
     def normalize(self, x: Any) -> Any:
         """RMS normalisation of the last axis, without a gain."""
 
+    def best_experts(self, scores: Any) -> Any:
+        """From [batch, position, expert] to the numbers of the `experts_per_token` best, with the run's kernel."""
+
+
+class Head(Protocol):
+    """Where an objective runs. States are [batch, position, width], and all else is [batch, position]."""
+
+    @property
+    def shape(self) -> Any:
+        """The run's model."""
+
+    @property
+    def tokens(self) -> Any: ...
+
+    @property
+    def segments(self) -> Any: ...
+
+    @property
+    def targets(self) -> Any:
+        """Each position's next token."""
+
+    @property
+    def next_token_loss(self) -> Any:
+        """What a run without an objective minimises. It is already computed, so using it costs nothing."""
+
+    def ahead(self, distance: int) -> tuple[Any, Any]:
+        """The tokens `distance` positions on, and whether each counts: not beyond its document or its sequence."""
+
+    def loss(self, states: Any, targets: Any) -> Any:
+        """The model's usual loss for predicting `targets` from `states` through its head, with the run's kernel."""
+
+    def logits(self, states: Any) -> Any:
+        """[batch, position, vocabulary], in float32. Unlike `loss`, this always holds them all in memory."""
+
+    def normalize(self, x: Any) -> Any:
+        """RMS normalisation of the last axis, without a gain."""
+
 
 @dataclass(frozen=True)
 class Part:
@@ -73,8 +123,53 @@ class Part:
         raise NotImplementedError
 
     def __call__(self, weights: Mapping[str, Any], x: Any, layer: Layer) -> Any:
-        """From x to an array like it: [batch, position, width], one device's sequences."""
+        """From x to an array like it: [batch, position, width], one device's sequences. Or an `Output` of that."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Router:
+    """Chooses each token's experts in place of quantile balancing. The experts stay spread over the devices."""
+
+    def weights(self, shape: ModelConfig) -> Mapping[str, Weight]:
+        """The arrays of one layer, beyond the matrix that gives the scores."""
+        return {}
+
+    def forward_flops(self, shape: ModelConfig, index: int) -> float:
+        """As a `Part`'s, without the scores."""
+        return 2 * active_params(self, shape)
+
+    def __call__(self, weights: Mapping[str, Any], x: Any, scores: Any, layer: Layer) -> Any:
+        """The chosen experts' numbers and their gates, both [batch, position, experts_per_token]. Or an `Output`.
+
+        `scores` are x times the recipe's router matrix: [batch, position, expert], in float32.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Takes the place of the next-token loss. Its weights train with the model's, but are no part of the model."""
+
+    def weights(self, shape: Any) -> Mapping[str, Weight]:
+        return {}
+
+    def forward_flops(self, shape: Any) -> float:
+        """Further FLOPs for one token's forward pass. Each use of the output head is 2 x width x vocab_size."""
+        raise NotImplementedError
+
+    def __call__(self, weights: Mapping[str, Any], states: Any, head: Head) -> Any:
+        """From the last hidden states to each position's loss, [batch, position]. Or an `Output` of that."""
+        raise NotImplementedError
+
+
+type OwnCode = Part | Router | Objective
+
+_REQUIRED_METHODS: dict[type, tuple[str, ...]] = {
+    Part: ("weights", "forward_flops", "__call__"),
+    Router: ("__call__",),
+    Objective: ("forward_flops", "__call__"),
+}
 
 
 @dataclass(frozen=True)
@@ -94,24 +189,26 @@ class Dense(Part):
         return swiglu(x.reshape(-1, x.shape[-1]), (weights["gate"], weights["up"], weights["down"])).reshape(x.shape)
 
 
-def stored_params(part: Part, shape: ModelConfig) -> int:
+def stored_params(part: OwnCode, shape: Any) -> int:
     return sum(math.prod(weight.shape) for weight in part.weights(shape).values())
 
 
-def active_params(part: Part, shape: ModelConfig) -> int:
+def active_params(part: OwnCode, shape: Any) -> int:
     return round(sum(weight.active * math.prod(weight.shape) for weight in part.weights(shape).values()))
 
 
-def check_statements(role: str, part: object, shape: ModelConfig) -> None:
-    """Refuse what can be seen to be wrong without running the part."""
-    if isinstance(part, type) and issubclass(part, Part):
-        raise MarinError(f"The model's {role} is the class {part.__name__}. Pass an instance: {part.__name__}().")
-    if not isinstance(part, Part):
-        raise MarinError(f"The model's {role} is {part!r}. Make it an instance of a subclass of marin.model.Part.")
-    owner = type(part).__name__
-    for method in ("weights", "forward_flops", "__call__"):
-        if getattr(type(part), method) is getattr(Part, method):
-            raise MarinError(f"{owner} has no method {method}. A part defines weights, forward_flops and __call__.")
+def check_statements(role: str, part: Any, shape: Any) -> None:
+    """Refuse what can be seen to be wrong without running the part, the router or the objective."""
+    base: Any = {"router": Router, "objective": Objective}.get(role, Part)
+    field = f"The {'run' if base is Objective else 'model'}'s {role}"
+    if isinstance(part, type) and issubclass(part, base):
+        raise MarinError(f"{field} is the class {part.__name__}. Pass an instance: {part.__name__}().")
+    if not isinstance(part, base):
+        raise MarinError(f"{field} is {part!r}. Make it an instance of a subclass of marin.model.{base.__name__}.")
+    owner, required = type(part).__name__, _REQUIRED_METHODS[base]
+    for method in required:
+        if getattr(type(part), method) is getattr(base, method):
+            raise MarinError(f"{owner} has no method {method}. A {base.__name__} defines {', '.join(required)}.")
     require_comparable(part)
 
     weights = part.weights(shape)
@@ -123,8 +220,8 @@ def check_statements(role: str, part: object, shape: ModelConfig) -> None:
 
     # Too few FLOPs would make the part look better for its compute than it is.
     least = 2 * sum(each.active * math.prod(each.shape) for each in weights.values() if len(each.shape) > 1)
-    for index in range(shape.layers):
-        flops = part.forward_flops(shape, index)
+    for layer in [()] if base is Objective else [(index,) for index in range(shape.layers)]:
+        flops = part.forward_flops(shape, *layer)
         if not _is_finite(flops) or flops < least - 1:
             raise MarinError(
                 f"{owner}.forward_flops returned {flops!r}, and its active matrices alone cost {least:,.0f}. "

@@ -121,7 +121,8 @@ def parameter_groups(model: Any) -> dict[str, str]:
     """Each parameter's name, with "muonh", "adamh", "adam" or "balancing"."""
     if isinstance(model, Transformer):
         return {parameter.name: parameter.group.value for parameter in list_parameters(model)}
-    return {name: _group_by_role(name, weights).value for name, weights in _by_name(model).items()}
+    stated = {f"objective.{each.name}": each.group for each in list_parameters(getattr(model, "objective", None))}
+    return {name: (stated.get(name) or _group_by_role(name, array)).value for name, array in _by_name(model).items()}
 
 
 def _group_by_role(name: str, weights: Any) -> Group:

@@ -15,11 +15,11 @@ from marin.basics.formatting import table
 from marin.basics.rounding import six_digits
 from marin.errors import MarinError
 from marin.executor.options import suggestion
-from marin.model import LevanterModel, ModelConfig, Optimizer, OptimizerConfig, recipe_shape
+from marin.model import LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig, recipe_shape
 from marin.model.optimizer_config import sized_optimizer
 from marin.scaling.vocabulary import head_share, vocabulary_warning
 from marin.train import Operation, RunSpec
-from marin.train.config import EVALUATIONS
+from marin.train.config import EVALUATIONS, training_flops
 
 # The Marin team's rungs had these shares of their hero's width.
 _RUNG_WIDTHS = (1 / 8, 1 / 6, 1 / 4, 1 / 3)
@@ -61,6 +61,7 @@ class Design:
     # Turns the recipe's shape for each size into one of Levanter's models, which is then trained instead.
     model: Callable[[ModelConfig], LevanterModel] | None = None
     optimizer: Optimizer | None = None  # in place of the recipe's
+    objective: Objective | None = None  # in place of the next-token loss
     tuning: Mapping[str, Any] = field(default_factory=dict)  # fields of the optimizer that every run is given
 
     def __post_init__(self) -> None:
@@ -75,6 +76,7 @@ class Design:
             ("operation", isinstance(self.operation, Operation), "an Operation"),
             ("model", self.model is None or callable(self.model), "a function from the recipe's shape to a model"),
             ("optimizer", isinstance(self.optimizer, Optimizer | None), "an instance of a subclass of Optimizer"),
+            ("objective", isinstance(self.objective, Objective | None), "an instance of a subclass of Objective"),
         ):
             if not holds:
                 raise MarinError(f"The design's {name} is {getattr(self, name)!r}. Make it {wanted}.")
@@ -216,7 +218,7 @@ class Design:
         return size.tokens or self.tokens_per_param * self._model(size).active_params
 
     def _cost(self, size: Size) -> float:
-        return self._tokens(size) * self._model(size).flops_per_token
+        return self._tokens(size) * training_flops(self._model(size), self.objective)
 
     def _smallest_size_costing(self, flops: float) -> Size:
         narrowest = self._width_unit
@@ -262,6 +264,7 @@ class Design:
         return RunSpec(
             model=model,
             optimizer=optimizer,
+            objective=self.objective,
             batch=batch,
             steps=steps,
             seed=self.seed,

@@ -10,7 +10,8 @@ from marin import Input, Resources, added, unhashed
 from marin.basics.number_checks import is_count
 from marin.data import Mixture
 from marin.errors import MarinError
-from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Optimizer, OptimizerConfig
+from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig
+from marin.model.parts import check_statements
 from marin.train.cards import card_named
 
 EVALUATIONS = 20
@@ -109,6 +110,7 @@ class RunSpec:
     data_share: float = 1.0  # a rung reads only this share of each source, so that it repeats data like its hero
     eval_tokens: int = 2**20  # tokens of each held-out set that are scored, at every 5% of the run
     may_diverge: bool = added(False)  # if so, a loss that is not finite ends the run without failing the step
+    objective: Objective | None = added(None)  # in place of the next-token loss
     operation: Operation = unhashed(Operation())
 
     def __post_init__(self) -> None:
@@ -121,6 +123,8 @@ class RunSpec:
             raise MarinError(
                 f"The recipe's optimizer fits only the recipe's model. Give the {self.model.family} AdamW(lr=...)."
             )
+        if self.objective is not None:
+            check_statements("objective", self.objective, self.model)
         for name in ("batch", "eval_tokens"):
             _require(is_count(getattr(self, name)), name, getattr(self, name), "a whole number above 0")
         _require(is_count(self.steps, EVALUATIONS), "steps", self.steps, f"{EVALUATIONS} or more, one for each 5%")
@@ -139,8 +143,12 @@ class RunSpec:
         return self.tokens_at(self.steps)
 
     @property
+    def flops_per_token(self) -> int:
+        return training_flops(self.model, self.objective)
+
+    @property
     def total_flops(self) -> int:
-        return self.total_tokens * self.model.flops_per_token
+        return self.total_tokens * self.flops_per_token
 
     @property
     def days(self) -> float:
@@ -233,6 +241,11 @@ class TrainConfig(RunSpec):
             for leg, end in zip(self.legs, ends, strict=True)
             if leg.step < step
         )
+
+
+def training_flops(model: ModelConfig | LevanterModel, objective: Objective | None) -> int:
+    """For one token, forward and backward."""
+    return model.flops_per_token + (0 if objective is None else round(3 * objective.forward_flops(model)))
 
 
 def count_microbatches(run: RunSpec, devices: int) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,14 @@ class Metric:
     expert_imbalance: float | None  # None for a model without routed experts
     dropped: float | None
     lr: float
+    figures: dict[str, float | None] = field(default_factory=dict, hash=False)  # the user's, such as "router/loss"
+
+    @classmethod
+    def of(cls, step: int, tokens: int, figures: dict[str, float]) -> Metric:
+        """From all that an update reports. A figure that is not finite becomes None."""
+        own: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        usual = {name: own.pop(name) for name in cls.__dataclass_fields__ if name in own}
+        return cls(step, tokens, **usual, figures=own)
 
 
 @dataclass(frozen=True)
@@ -162,10 +171,15 @@ def run_from(summary: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> Run:
     return Run(**fields, metrics=[Metric(**row) for row in metrics])
 
 
+def stored_row(row: Metric | Speed) -> dict[str, Any]:
+    """Without empty `figures`, so that a run which has none writes the same bytes as it always did."""
+    return {name: value for name, value in vars(row).items() if name != "figures" or value}
+
+
 def write_history(run: Run, folder: UPath) -> None:
     (folder / RUN_FILE).write_text(json.dumps(summary_of(run), indent=1))
     for name, rows in ((METRICS_FILE, run.metrics), (SPEED_FILE, run.speeds)):
-        (folder / name).write_text("".join(json.dumps(vars(row)) + "\n" for row in rows))
+        (folder / name).write_text("".join(json.dumps(stored_row(row)) + "\n" for row in rows))
 
 
 def read_history(folder: UPath, *, metrics: bool = True) -> Run:

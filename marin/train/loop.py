@@ -80,8 +80,7 @@ def _train(
     ):
         for step, (state, figures) in zip(steps, results, strict=False):
             _require_finite(step, {name: figures[name] for name in ("loss", "grad_norm")})
-            known: dict[str, Any] = {name: None if math.isnan(value) else value for name, value in figures.items()}
-            run.metrics.append(Metric(step, config.tokens_at(step), **known))
+            run.metrics.append(Metric.of(step, config.tokens_at(step), figures))
             if step in evaluation_steps:
                 ctx.allow(SLOW_SECONDS)
                 run.evaluations.append(_evaluate(state.model, held_out, run, config.eval_tokens))
@@ -121,7 +120,7 @@ def _history(config: TrainConfig, ctx: Context, origin: UPath | None) -> Run:
     run = Run(
         params=model.active_params,
         total_params=model.total_params,
-        flops_per_token=model.flops_per_token,
+        flops_per_token=config.flops_per_token,
         total_steps=config.steps,
         total_tokens=total_tokens,
         joins=[Join(leg.step, config.tokens_at(leg.step), leg.kind) for leg in config.legs[1:]],

@@ -17,7 +17,7 @@ _launch_of: dict[type, str | None] = {}  # in which each class was last used. Co
 
 def admit_parts(model: ModelConfig, kernels: Kernels) -> None:
     """Raise if one of the model's parts leaks or is broken. Call this outside any mesh, before tracing the model."""
-    forget_old_code(model.attention, model.feed_forward)
+    forget_old_code(*model.own_parts.values())
     _check_once(model, kernels, installed_snapshot())
 
 

@@ -82,7 +82,7 @@ def _other_options(nodes: list[Node]) -> dict[str, TrainConfig]:
     """The table has a sweep's dearest outcome, but a cheaper one, such as a larger batch, may need more memory."""
 
     def layout(config: TrainConfig) -> tuple[Any, ...]:
-        return config.model, type(config.optimizer), config.batch, config.operation
+        return config.model, type(config.optimizer), config.objective, config.batch, config.operation
 
     seen, others = {layout(node.step.config) for node in nodes}, {}
     for option in (option for node in nodes for option in node.options):

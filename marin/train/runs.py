@@ -17,7 +17,7 @@ from marin.executor.step import KEY, check_name
 from marin.executor.store import records
 from marin.executor.store.storage import storage_for
 from marin.executor.upkeep import catalog
-from marin.train.history import Run, read_history, run_from, summary_of
+from marin.train.history import Run, read_history, run_from, stored_row, summary_of
 from marin.train.run_records import Reference, RunRecord, checkpoint_name, checkpoint_steps, settings_of
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def group_runs(parents: Mapping[str, str | None]) -> dict[str, list[str]]:
 
 def write_live(run: Run, saved_step: int, logs: UPath) -> None:
     """Publish the metrics since the last checkpoint, so that `marin track` and the browser can follow the run."""
-    rows = [vars(row) for row in run.metrics[saved_step:]]
+    rows = [stored_row(row) for row in run.metrics[saved_step:]]
     url = str(logs / LIVE_FILE)
     storage_for(url).write(url, json.dumps({"run": summary_of(run), "metrics": rows}).encode())
 

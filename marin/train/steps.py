@@ -237,7 +237,7 @@ def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) ->
         "total_params": config.model.total_params,
         "active_params": config.model.active_params,
         "tokens": tokens,
-        "flops": float(tokens) * config.model.flops_per_token,
+        "flops": float(tokens) * config.flops_per_token,
         "gpus": int(operation.resources.total_gpus),
     }
     if facts["gpus"]:

@@ -14,7 +14,7 @@ import marin.overrides.levanter  # noqa: F401
 from marin.model.sharding import BATCH
 from marin.train.config import RunSpec
 from marin.train.own_code import forget_old_code
-from marin.train.update import NEXT_TOKEN, Batch, Objective, TrainState, update, update_settings
+from marin.train.update import NEXT_TOKEN, Batch, BatchObjective, TrainState, update, update_settings
 
 _SECONDS_TO_CLOSE = 3
 
@@ -22,13 +22,13 @@ type BatchSource = Callable[[TrainState], Batch]  # it is given the state, so th
 
 
 def updates(
-    run: RunSpec, state: TrainState, next_batch: BatchSource, objective: Objective = NEXT_TOKEN
+    run: RunSpec, state: TrainState, next_batch: BatchSource, objective: BatchObjective = NEXT_TOKEN
 ) -> Iterator[tuple[TrainState, dict[str, float]]]:
     """The state and the figures after each update on the ambient mesh, for as long as the caller asks.
 
     An update reuses the memory of the state before it, so a state is valid only until the next is asked for.
     """
-    forget_old_code(run.optimizer, objective)
+    forget_old_code(run.optimizer, run.objective, objective)
     settings = update_settings(run, jax.sharding.get_mesh().size)
     while True:
         state, figures = update(state, next_batch(state), objective, **settings)

@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from marin.model.balancing import Totals
+from marin.model.losses import with_objective
 from marin.model.network import Network, create_network
 from marin.model.run_optimizer import RunOptimizer
 from marin.model.sharding import BATCH
@@ -31,8 +32,11 @@ class TrainState(eqx.Module):
     training_key: Array
 
 
-class Objective(eqx.Module):
-    """What training minimises: here, the loss of predicting each next token. A subclass may replace any method."""
+class BatchObjective(eqx.Module):
+    """What a kind of training minimises over its batches. A subclass may replace any method.
+
+    This one is for packed text, and takes the network's loss: the next token's, or that of the run's own `Objective`.
+    """
 
     def weights(self, batch: Batch) -> Array:
         """How much each target counts, as [row, position]. No token is predicted from another document's."""
@@ -52,16 +56,18 @@ class Objective(eqx.Module):
             "loss": totals.cross_entropy,
             "expert_imbalance": totals.expert_imbalance,
             "dropped": totals.dropped_share,
+            **totals.own_figures,
         }
 
 
-NEXT_TOKEN = Objective()
+NEXT_TOKEN = BatchObjective()
 
 
 def fresh_state(run: RunSpec, model: Network | None = None, key: Array | None = None) -> TrainState:
     """The state before the first update, on the ambient mesh. Without `model`, its weights are drawn."""
     model_key, training_key = jax.random.split(jax.random.PRNGKey(run.seed) if key is None else key)
     model = create_network(run.model, model_key, run.operation.kernels) if model is None else model
+    model = with_objective(model, run.objective, run.model, training_key)
     opt_state = RunOptimizer.of(run.optimizer, run.steps).init(model)
     return TrainState(jnp.zeros((), jnp.int32), model, opt_state, training_key)
 
@@ -73,7 +79,12 @@ def update_settings(run: RunSpec, devices: int) -> dict[str, Any]:
 
 @functools.partial(jax.jit, static_argnames="microbatches", donate_argnames="state")
 def update(
-    state: TrainState, batch: Batch, objective: Objective = NEXT_TOKEN, *, optimizer: RunOptimizer, microbatches: int
+    state: TrainState,
+    batch: Batch,
+    objective: BatchObjective = NEXT_TOKEN,
+    *,
+    optimizer: RunOptimizer,
+    microbatches: int,
 ) -> tuple[TrainState, dict[str, Array]]:
     """The next state, which takes over the memory of `state`, and the figures of this update."""
     grads, totals = _gradients(objective, state.model, batch, microbatches)
@@ -84,7 +95,7 @@ def update(
     return dataclasses.replace(state, model=model, opt_state=opt_state, step=state.step + 1), figures
 
 
-def _gradients(objective: Objective, model: Network, batch: Batch, microbatches: int) -> tuple[Network, Totals]:
+def _gradients(objective: BatchObjective, model: Network, batch: Batch, microbatches: int) -> tuple[Network, Totals]:
     """Each microbatch counts by its weight, so the result does not depend on how the batch is split."""
     gradients_of = functools.partial(eqx.filter_grad(objective.loss, has_aux=True), model)
     if microbatches == 1:

@@ -9,7 +9,7 @@ import json
 import jax
 import numpy as np
 import optax
-from toys import Mixing, Pooling, by_name, jit, loss_and_gradients, scrambled, toy_batch, toy_shape
+from toys import Mixing, Pooling, SecondToken, Tilted, by_name, jit, loss_and_gradients, scrambled, toy_batch, toy_shape
 
 from marin.model import Kernels, Optimizer, OptimizerConfig, parameters
 from marin.model.run_optimizer import RunOptimizer, parameter_groups
@@ -34,8 +34,8 @@ class Gram(Optimizer):
         return optax.chain(optax.stateless(lambda slopes, _: squared(slopes, groups)), optax.sgd(schedule, 0.9))
 
 
-def placed(kernels=None, config=CONFIG):
-    model = scrambled(config, kernels)
+def placed(kernels=None, config=CONFIG, objective=None):
+    model = scrambled(config, kernels, objective=objective)
     return jax.device_put(model, parameter_specs(model))
 
 
@@ -58,6 +58,18 @@ def own_errors(kernels):
         "updated": max(abs(before[name] - 0.5 * directions[name] - after[name]).max() for name in before),
     }
     held = {"own": spread[3].blocks.feed_forward.weights["experts"], "own momentum": spread[4][1][0].trace["head"]}
+    return errors, {name: share_on_one_device(array) for name, array in held.items()}
+
+
+def own_loss_errors(kernels):
+    """A router and an objective of the user's, with the experts behind an all-to-all and each block run in pieces."""
+    config, kernels = toy_shape(layers=1, router=Tilted()), dataclasses.replace(kernels, attention="plain")
+    loss, totals, gradients = jit(loss_and_gradients)(scrambled(config, objective=SecondToken()), BATCH)
+    with jax.set_mesh(build_mesh(config, domains=2)):
+        spread = jit(loss_and_gradients)(placed(kernels, config, SecondToken()), BATCH)
+    errors = {name: abs(float(spread[1].own_figures[name]) - float(one)) for name, one in totals.own_figures.items()}
+    errors |= {"loss": abs(float(spread[0]) - float(loss)), "gradients": largest_error(spread[2], gradients)}
+    held = {"routed by own": spread[2].blocks.feed_forward.routed.gate, "objective": spread[2].objective}
     return errors, {name: share_on_one_device(array) for name, array in held.items()}
 
 
@@ -104,6 +116,7 @@ def measure():
         spread_drawn = draw_each_matrix()
 
     own, own_held = own_errors(roomy)
+    own_loss, own_loss_held = own_loss_errors(roomy)
 
     def compare(other_loss, other_totals, other_gradients):
         return {
@@ -119,6 +132,7 @@ def measure():
         "plain": compare(*spread[:3]) | {"updated": largest_error(spread[3], model)},
         "gpu_kernels": compare(*fast),
         "own": own,
+        "own_loss": own_loss,
         "bfloat16": min(map(agreement, *(jax.tree.leaves(each.blocks) for each in (narrow_gradients, gradients)))),
         "tight": {
             "dropped": tight_totals.dropped_share,
@@ -130,6 +144,7 @@ def measure():
             "dense": share_on_one_device(spread[3].blocks.attention.query),
             "momentum": share_on_one_device(spread[4].muon),
             **own_held,
+            **own_loss_held,
             "drawn": share_on_one_device(spread_drawn),
         },
         "drawn": abs(np.asarray(spread_drawn) - drawn).max(),

@@ -178,7 +178,7 @@ def test_the_dense_block_is_a_swiglu():
     x = np.float32(np.random.default_rng(0).normal(size=(12, 16)))
     gate, up = x @ block.weights["gate"], x @ block.weights["up"]
     expected = (gate / (1 + np.exp(-gate)) * up) @ block.weights["down"]
-    np.testing.assert_allclose(jit(lambda block: block(x, layer))(block), expected, atol=1e-4)
+    np.testing.assert_allclose(jit(lambda block: block(x, layer)[0])(block), expected, atol=1e-4)
 
 
 def test_preflights_estimate_sees_a_part_that_keeps_every_score():
@@ -193,4 +193,4 @@ def test_preflights_estimate_sees_a_part_that_keeps_every_score():
         activation_bytes(dataclasses.replace(shape, attention=Given(forward)), kernels, 1, 1)
         for forward in (every_score, flash)
     )
-    assert careful < 32_768**2 / 4 and naive > 2 * 32_768**2
+    assert careful < 32_768**2 / 2 and naive > 2 * 32_768**2

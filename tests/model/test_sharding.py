@@ -23,7 +23,7 @@ def test_eight_devices_give_one_devices_results():
     assert set(measured["held"].values()) == {1 / 4}, "a domain of four holds one copy"
     assert measured["drawn"] == 0
 
-    for kernels in ("plain", "gpu_kernels", "own"):
+    for kernels in ("plain", "gpu_kernels", "own", "own_loss"):
         assert max(measured[kernels].values()) < 1e-4, measured[kernels]
 
     assert measured["bfloat16"] > 0.97, "every gradient arrives, though it travels in bfloat16"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from marin.model import Part, Weight, recipe_shape
+from marin.model import Objective, Output, Part, Router, Weight, recipe_shape
+from marin.model.losses import with_objective
 from marin.model.parameters import list_parameters, map_parameters
 from marin.model.transformer import Transformer
 
@@ -56,14 +57,44 @@ class Mixing(Part):
         return jax.nn.gelu(hidden) @ weights["down"] / (1 + layer.index) + weights["offset"]
 
 
-def scrambled(config, kernels=None, seed=0):
+@dataclass(frozen=True)
+class Tilted(Router):
+    """A router with a weight, a loss term for each sequence, and a figure that tells the layers apart."""
+
+    def weights(self, shape):
+        return {"tilt": Weight((shape.width, shape.experts))}
+
+    def __call__(self, weights, x, scores, layer):
+        shares = jax.nn.softmax(scores + x @ weights["tilt"])
+        chosen = layer.best_experts(shares)
+        gates = jax.numpy.take_along_axis(shares, chosen, axis=-1)
+        return Output((chosen, gates), loss=(shares.mean(axis=1) ** 2).sum(axis=-1), figures={"index": layer.index})
+
+
+@dataclass(frozen=True)
+class SecondToken(Objective):
+    def weights(self, shape):
+        return {"further": Weight((shape.width, shape.width))}
+
+    def forward_flops(self, shape):
+        return 2 * shape.width * (shape.width + shape.vocab_size)
+
+    def __call__(self, weights, states, head):
+        targets, counts = head.ahead(2)
+        return head.next_token_loss + counts * head.loss(states @ weights["further"], targets)
+
+
+def scrambled(config, kernels=None, seed=0, objective=None):
     """A model whose gains, gates, filters and bias are random too, so that each of them shows in the result."""
     rng = np.random.default_rng(seed)
 
     def fill(parameter, leaf):
         return np.float32(rng.normal(parameter.name.endswith("gain"), 0.3, leaf.shape))
 
-    return map_parameters(fill, jax.eval_shape(lambda: Transformer.create(config, jax.random.key(0), kernels)))
+    def create(key):
+        return with_objective(Transformer.create(config, key, kernels), objective, config, key)
+
+    return map_parameters(fill, jax.eval_shape(create, jax.random.key(0)))
 
 
 def by_name(model):

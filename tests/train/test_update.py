@@ -10,7 +10,7 @@ from marin.model.balancing import Totals
 from marin.model.sharding import BATCH, build_mesh
 from marin.train import Operation, RunSpec
 from marin.train.trainer import updates
-from marin.train.update import Objective, fresh_state
+from marin.train.update import BatchObjective, fresh_state
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ class Counted(Totals):
     rows: jax.Array
 
 
-class ChosenRows(Objective):
+class ChosenRows(BatchObjective):
     """Trains on the rows that the batch marks, and reports how many they are."""
 
     def weights(self, batch):

@@ -131,6 +131,8 @@ def _training(record: RunRecord, run: Run, phases: Sequence[_Phase]) -> Iterator
         f"{run.tokens:,} tokens in {run.step:,} updates, which is about {flops:.3g} FLOPs. "
         "That counts the forward and backward passes of this run alone, without recomputation or repeated work."
     )
+    if objective := record.config.get("objective"):
+        yield _text(f"It minimised the author's own objective ({objective['$class']}), and not the usual loss alone.")
     rows = [
         (
             phase.title,

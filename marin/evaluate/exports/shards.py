@@ -19,6 +19,7 @@ from marin.errors import MarinError
 from marin.overrides.tensorstore import kvstore_of
 
 MODEL = "model/"  # a checkpoint's other arrays are the optimizer's
+_OBJECTIVE = f"{MODEL}objective/"  # these serve only training
 
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "int32": "I32"}
 _WRITE_BYTES = 1 << 24  # a bucket's client copies what it is given
@@ -62,7 +63,8 @@ class Tensor:
 def model_arrays(checkpoint: UPath) -> Arrays:
     """The shape and dtype of each of the model's arrays, by its path in the checkpoint."""
     arrays = json.loads((checkpoint / "manifest.json").read_bytes())["arrays"]
-    return {row["path"]: (tuple(row["shape"]), row["dtype"]) for row in arrays if row["path"].startswith(MODEL)}
+    kept = (row for row in arrays if row["path"].startswith(MODEL) and not row["path"].startswith(_OBJECTIVE))
+    return {row["path"]: (tuple(row["shape"]), row["dtype"]) for row in kept}
 
 
 def own_tensors(arrays: Arrays, dtype: str) -> list[Tensor]:

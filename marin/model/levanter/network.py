@@ -5,6 +5,7 @@ device's sequences, and a layer's weights are gathered just before it runs.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -23,7 +24,18 @@ from marin.model.kernels.recompute import recomputed
 from marin.model.levanter.attention import attention_by
 from marin.model.levanter.declared import LevanterModel, uses_flash_attention
 from marin.model.levanter.families import levanter_config, modules_of, skeleton, weights_of, with_weights
-from marin.model.sharding import BATCH, DOMAIN, device_count, place, rows_over, split_axes
+from marin.model.losses import Rows, mean_loss, target_losses
+from marin.model.part_layers import PartModule, Terms
+from marin.model.sharding import (
+    BATCH,
+    DOMAIN,
+    device_count,
+    gather_matrices,
+    parameter_specs,
+    place,
+    rows_over,
+    split_axes,
+)
 from marin.overrides.haliax import without_axis_mapping
 from marin.overrides.levanter import trace_rotary_frequencies
 
@@ -45,6 +57,7 @@ class LevanterNetwork(eqx.Module):
     weights: dict[str, Array]  # by their paths in Levanter's model
     shape: LevanterModel = eqx.field(static=True)
     kernels: Kernels = eqx.field(static=True)
+    objective: PartModule | None = None  # only while it trains under one
 
     @classmethod
     def create(cls, shape: LevanterModel, key: Array, kernels: Kernels | None = None) -> Self:
@@ -61,21 +74,30 @@ class LevanterNetwork(eqx.Module):
 
     def loss(self, tokens: Array, segments: Array, targets: Array, weights: Array) -> tuple[Array, Totals]:
         """The weighted mean of cross-entropy plus the model's own router losses, and the totals for logging."""
-        cross_entropy, auxiliary = self._run(self._cross_entropy, tokens, segments, targets)
+
+        def finish(hidden: Array, head: Array, own: Any, rows: Rows) -> tuple[Array, Array, dict[str, Terms]]:
+            def score(states: Array, targets: Array) -> tuple[Array, Array]:
+                cross_entropy = self._cross_entropy(states, head, targets)
+                return cross_entropy, cross_entropy
+
+            return target_losses(own, hidden, rows, self.shape, score, functools.partial(self._logits, head=head))
+
         weights = place(weights.astype(jnp.float32), rows_over(*BATCH))
-        totals = Totals(weights.sum(), jnp.sum(weights * cross_entropy), None)
-        return totals.cross_entropy + auxiliary.mean(), totals
+        (losses, cross_entropy, terms), auxiliary = self._run(finish, tokens, segments, targets, weights)
+        loss, totals = mean_loss(losses, cross_entropy, terms, weights, None)
+        return loss + auxiliary.mean(), totals
 
     def rebalanced(self, totals: Totals) -> Self:
         return self
 
     def token_losses(self, tokens: Array, segments: Array, targets: Array) -> Array:
         """Each target's cross-entropy."""
-        return self._run(self._cross_entropy, tokens, segments, targets)[0]
+        batch = tokens, segments, targets
+        return self._run(lambda hidden, head, _, rows: self._cross_entropy(hidden, head, rows[2]), *batch)[0]
 
     def logits(self, tokens: Array, segments: Array) -> Array:
         """[batch, position, vocabulary], in float32."""
-        return self._run(self._logits, tokens, segments)[0]
+        return self._run(lambda hidden, head, *_: self._logits(hidden, head), tokens, segments)[0]
 
     def _logits(self, hidden: Array, head: Array) -> Array:
         logits = jnp.matmul(hidden, head, preferred_element_type=jnp.float32)
@@ -87,30 +109,31 @@ class LevanterNetwork(eqx.Module):
             return head_losses(hidden, head, targets, 0.0, self.kernels)[1]
         return -jnp.take_along_axis(jax.nn.log_softmax(self._logits(hidden, head)), targets[..., None], -1)[..., 0]
 
-    def _run(self, finish: Callable[..., Array], *batch: Array) -> tuple[Array, Array]:
-        """`finish(hidden, head, *rest)` for `batch`, which is (tokens, segments, *rest), and each row's router loss."""
+    def _run[T](self, finish: Callable[..., T], *batch: Array) -> tuple[T, Array]:
+        """`finish(hidden, head, objective, rows)` on each device's rows of `batch`, and each row's router loss."""
         (sequences, length), devices = batch[0].shape, device_count(*BATCH)
         if sequences % devices or length > self.shape.context:
             raise MarinError(
                 f"A batch of {sequences} sequences of {length} tokens does not suit {devices} devices and a context "
                 f"of {self.shape.context}. Make it a multiple of {devices} sequences, and none longer."
             )
-        specs, rows = weight_specs(self.shape), rows_over(*BATCH)
+        specs, own_specs, rows = weight_specs(self.shape), parameter_specs(self.objective), rows_over(*BATCH)
 
-        def on_device(shards: dict[str, Array], batch: tuple[Array, ...]) -> tuple[Array, Array]:
-            tokens, segments, *rest = batch
+        def on_device(shards: dict[str, Array], own_shards: PartModule | None, batch: Rows) -> tuple[T, Array]:
+            tokens, segments = batch[:2]
             model = _assembled(skeleton_of(self.shape, self.kernels, length), shards, specs, self.kernels)
             with attention_by(self.kernels):
                 hidden, head, auxiliary = _forward(model, tokens, segments)
-            return finish(hidden, head, *rest), jnp.full(len(tokens), auxiliary, jnp.float32)
+            objective = gather_matrices(own_shards, own_specs, self.kernels.compute_dtype)
+            return finish(hidden, head, objective, batch), jnp.full(len(tokens), auxiliary, jnp.float32)
 
         if not jax.sharding.get_abstract_mesh().empty:
-            on_device = jax.shard_map(on_device, in_specs=(specs, rows), out_specs=rows, check_vma=False)
+            on_device = jax.shard_map(on_device, in_specs=(specs, own_specs, rows), out_specs=rows, check_vma=False)
         weights = {
             name: jax.lax.stop_gradient(array) if name.endswith(_CONSTANTS) else array
             for name, array in self.weights.items()
         }
-        return on_device(place(weights, specs), place(batch, rows))
+        return on_device(place(weights, specs), self.objective, place(batch, rows))
 
 
 def skeleton_of(shape: LevanterModel, kernels: Kernels | None = None, length: int = 1) -> Any:

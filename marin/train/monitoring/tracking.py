@@ -89,7 +89,8 @@ class WandbLog:
             evaluation = evaluations.get(metric.step)
             if evaluation is None and metric.step % self._every:
                 continue
-            figures = {f"train/{name}": value for name, value in vars(metric).items() if value is not None}
+            known = vars(metric) | {"figures": None} | metric.figures
+            figures = {f"train/{name}": value for name, value in known.items() if value is not None}
             row = {"step": figures.pop("train/step"), "tokens": figures.pop("train/tokens"), **figures}
             row |= {f"train/{name}": value for name, value in speed.items()}
             if metric.step == 1 and run.initial:
@@ -139,6 +140,7 @@ class WandbLog:
             config={
                 "model": dataclasses.asdict(config.model),
                 "optimizer": dataclasses.asdict(config.optimizer),
+                "objective": config.objective and repr(config.objective),
                 **{name: getattr(config, name) for name in ("batch", "steps", "seed", "total_tokens")},
             },
         )

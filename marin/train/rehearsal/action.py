@@ -64,7 +64,7 @@ def rehearse(selection: Selection) -> Findings:
 
 
 def _program(run: RunSpec) -> Program:
-    return run.model, type(run.optimizer), run.batch, run.operation
+    return run.model, type(run.optimizer), run.objective, run.batch, run.operation
 
 
 def _trials(steps: list[ExecutorStep]) -> dict[Program, ExecutorStep]:

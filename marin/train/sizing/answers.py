@@ -119,8 +119,8 @@ def _file_for(program: str, run: RunSpec) -> Path:
     )
     shape = run.model, run.optimizer, run.batch, count_microbatches(run, operation.devices), operation.kernels
     question = [program, repr(machines), repr(shape), _installed_code()]
-    parts = (run.model.attention, run.model.feed_forward) if isinstance(run.model, ModelConfig) else ()
-    if any(each and not type(each).__module__.startswith("marin.") for each in (run.optimizer, *parts)):
+    parts = run.model.own_parts.values() if isinstance(run.model, ModelConfig) else ()
+    if any(each and not type(each).__module__.startswith("marin.") for each in (run.optimizer, run.objective, *parts)):
         # The user's own code may have been edited anywhere, and only tracing it tells.
         question.append(lower(program, run, mesh_of(run)).as_text())
     return cache_folder("preflight") / f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()}.json"

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from marin.model import LevanterModel
-from marin.model.memory import activation_bytes, evaluation_bytes, levanter_activation_bytes
+from marin.model.memory import activation_bytes, evaluation_bytes, levanter_activation_bytes, objective_bytes
 from marin.model.sharding import EXPERT, abstract_mesh
 from marin.train.cards import card_named
 from marin.train.config import RunSpec, count_microbatches
@@ -41,13 +41,14 @@ class Footprint:
         microbatches = count_microbatches(run, devices)
         sequences = run.batch // devices // microbatches
         sums = self.weights if microbatches > 1 else 0  # of the gradients of the microbatches so far
+        own = objective_bytes(run.objective, run.model, kernels, sequences) if run.objective else 0
         optimizer = 2 * self.weights  # gradients and directions
         workspace = int(_WORKSPACE_BYTES) if run.operation.resources.gpu else 0
         if isinstance(run.model, LevanterModel):
-            backward = sums + self.weights + levanter_activation_bytes(run.model, kernels, sequences)
+            backward = sums + own + self.weights + levanter_activation_bytes(run.model, kernels, sequences)
             return self.state + workspace + max(backward, optimizer)
         gradients = self.weights * np.dtype(kernels.compute_dtype).itemsize // 4
-        backward = sums + gradients + activation_bytes(run.model, kernels, sequences, self.expert_shards)
+        backward = sums + own + gradients + activation_bytes(run.model, kernels, sequences, self.expert_shards)
         return (
             self.state + workspace + max(backward, optimizer, evaluation_bytes(run.model, kernels, _scored_tokens(run)))
         )

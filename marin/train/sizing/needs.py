@@ -92,7 +92,7 @@ def needs_of(runs: Mapping[str, RunSpec]) -> dict[str, Needs]:
     shared: dict[object, Needs] = {}
     first_names, needs = {}, {}
     for name, run in runs.items():
-        program = run.model, run.optimizer, run.batch, run.operation
+        program = run.model, run.optimizer, run.objective, run.batch, run.operation
         if program not in shared:
             sizes = footprint(run)
             shared[program] = first_names[name] = Needs(fitted(run, sizes=sizes), sizes)
