@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 HEAD_NODE = "node:__internal_head__"  # a resource that only the head has
+_NOTES = "marin"
 
 _SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -106,6 +107,25 @@ def draining_nodes() -> set[str]:
     from ray._private.state import state
 
     return set(state.get_draining_nodes())
+
+
+def post_note(key: str, text: str | None) -> None:
+    """Leave a text where every process of the cluster can read it, or with None take it away."""
+    from ray.experimental import internal_kv
+
+    if text is None:
+        internal_kv._internal_kv_del(key, del_by_prefix=True, namespace=_NOTES)
+    else:
+        internal_kv._internal_kv_put(key, text, namespace=_NOTES)
+
+
+def first_note(prefix: str) -> str | None:
+    """One of the texts whose keys start with `prefix`."""
+    from ray.experimental import internal_kv
+
+    keys = internal_kv._internal_kv_list(prefix, namespace=_NOTES)
+    text = internal_kv._internal_kv_get(min(keys), namespace=_NOTES) if keys else None
+    return text.decode() if text else None
 
 
 def has_autoscaler() -> bool:

@@ -1,15 +1,40 @@
-"""Comparing what a step needs with the nodes that a cluster has, as `ray.nodes()` lists them."""
+"""What a cluster can take: whether its nodes hold a step, and how many tasks at once."""
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from dataclasses import replace
 
+from marin.basics import outages
 from marin.basics.formatting import plural
 from marin.executor.step import Resources
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 DOMAIN_LABEL = "ray.io/gpu-domain"
+
+_FIRST_TASKS, _FEWEST_TASKS, _DOUBLING_SECONDS = 32, 4, 10.0
+# A new GCS bucket takes 1,000 writes a second, and twice that every 20 minutes. A busy task makes about two.
+_TASKS_FOR_A_COLD_BUCKET, _WARMING_SECONDS = 512, 20 * 60.0
+
+
+class Ramp:
+    """How many tasks may be in flight against a bucket or a server: few at first, and fewer again in an outage."""
+
+    def __init__(self, launched_at: float) -> None:
+        self._launched_at = launched_at
+        self._allowed = float(_FIRST_TASKS)
+        self._asked_at = time.monotonic()
+
+    def allows(self, limit: float) -> float:
+        if not outages.known_places():  # all is on disks
+            return limit
+        now = time.monotonic()
+        doublings = min((now - self._asked_at) / _DOUBLING_SECONDS, 1) * (-1 if outages.current_outage() else 1)
+        warmth = min(max(time.time() - self._launched_at, 0) / _WARMING_SECONDS, 20)
+        most = min(limit, _TASKS_FOR_A_COLD_BUCKET * 2**warmth)
+        self._allowed, self._asked_at = min(max(self._allowed * 2**doublings, _FEWEST_TASKS), most), now
+        return self._allowed
 
 
 def bundle(needs: Resources) -> dict[str, float]:

@@ -7,6 +7,7 @@ import functools
 import socket
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from marin.basics import outages
 from marin.executor.backends import placement
 from marin.executor.backends.ray_tasks import Setting, crash_cause, require_visible_store
+from marin.executor.backends.sharing import Board, SharedShards, Visit
 from marin.executor.store.entry import Entry
 from marin.executor.store.records import Status
 from marin.executor.store.storage import rely_on
@@ -64,8 +66,9 @@ class Supervisor:
     def _supervise(self, job: Job, packed: bytes, setting: Setting) -> None:
         require_visible_store(job)
         rely_on([job.prefix])
+        suspects: Counter[str] = Counter()
         while lease := claim(job):
-            self._gang = gang = Gang(job, packed, setting)
+            self._gang = gang = Gang(job, packed, setting, suspects)
             lease.keep_alive(gang.beat_fields, gang.stop)
             lease.end(gang.run())
             with contextlib.suppress(Exception):  # a save that was cut short may hold terabytes
@@ -82,12 +85,22 @@ class Supervisor:
         """Returns whether the gang has had notice of preemption."""
         return bool(self._gang and self._gang.hear(report))
 
+    def visit_board(self, attempt: int, visit: Visit) -> Any:
+        gang = self._gang
+        return gang.board.visit(visit) if gang and gang.attempt == attempt else (None, [], "Its attempt is over.")
+
 
 class Gang:
     """One attempt: from the queue until its ranks are gone."""
 
-    def __init__(self, job: Job, packed: bytes, setting: Setting) -> None:
+    def __init__(self, job: Job, packed: bytes, setting: Setting, suspects: Counter[str]) -> None:
+        """`suspects` counts how often each node was to blame for an attempt. This one adds to it."""
         self.stopped: Status | None = None
+        self.attempt = job.number
+        self.board = Board(job.resources.nodes)
+        self._suspects = suspects
+        self._nodes: list[str] = []  # by rank
+        self._blamed: int | None = None
         self._job = job
         self._packed = packed
         self._setting = setting
@@ -124,14 +137,21 @@ class Gang:
     def run(self) -> Ending:
         with contextlib.ExitStack() as cleanup:
             try:
-                groups = placement.place(self._job.resources, self._keep_waiting)
+                groups = placement.place(self._job.resources, self._suspects, self._keep_waiting)
                 cleanup.callback(placement.release, groups)
                 ending = self._run_ranks(groups, cleanup) if groups else None
             except RayError as error:
                 ending = _ending_for(error)
         if self.stopped or ending is None:
             return Ending(self.stopped or "lost", STOP_CAUSES[self.stopped or "lost"])
-        return replace(ending, status="preempted") if self._noticed and ending.status == "lost" else ending
+        if self._noticed and ending.status == "lost":
+            return replace(ending, status="preempted")
+        if self._blamed is not None and ending.status in ("failed", "lost"):
+            node = self._nodes[self._blamed]
+            self._suspects[node] += 1
+            if self._job.resources.nodes > 1:
+                return replace(ending, error=f"{ending.error} (on {placement.host_of(node)})")
+        return ending
 
     def _keep_waiting(self, waiting_for: str) -> bool:
         self._waiting_for = waiting_for
@@ -151,24 +171,24 @@ class Gang:
         ]
         for rank in ranks:
             cleanup.callback(ray.kill, rank)
-        nodes = {
-            node for group in groups for node in ray.util.placement_group_table(group)["bundles_to_node_id"].values()
-        }
+        self._nodes = placement.nodes_of(groups)
         coordinator = ranks[0].free_address.remote() if len(ranks) > 1 else None
         supervisor = ray.get_runtime_context().current_actor
         running = {
             rank.run.remote(job, self._packed, self._setting, index, coordinator, supervisor): index
             for index, rank in enumerate(ranks)
         }
-        return self._await(running, nodes)
+        return self._await(running)
 
-    def _await(self, running: dict[ray.ObjectRef, int], nodes: set[str]) -> Ending | None:
+    def _await(self, running: dict[ray.ObjectRef, int]) -> Ending | None:
         """Done only if every rank is. After a notice, rank 0 is given the time to commit."""
         endings: dict[int, Ending] = {}
         failed_at = None
         while running and not self.stopped:
-            for ref in ray.wait(list(running), num_returns=len(running), timeout=_REPORT_SECONDS)[0]:
+            # One at a time, because the first rank to fail is the one to blame.
+            for ref in ray.wait(list(running), timeout=_REPORT_SECONDS)[0]:
                 rank = running.pop(ref)
+                self.board.ended.add(rank)
                 try:
                     endings[rank] = ray.get(ref)
                 except RayError as error:
@@ -177,7 +197,7 @@ class Gang:
                     return self._blame(rank, endings[rank])
                 if endings[rank].status in ("failed", "lost"):  # an error that it raised, perhaps for another's fault
                     failed_at = failed_at or time.monotonic()
-            self._noticed = self._noticed or bool(nodes & draining_nodes())
+            self._noticed = self._noticed or not draining_nodes().isdisjoint(self._nodes)
             if failed_at:
                 unheard = [
                     rank for rank in running.values() if self._heard_at.get(rank, 0) < failed_at + _REPORT_SECONDS
@@ -195,6 +215,12 @@ class Gang:
         for status in ("failed", "lost", "preempted", "interrupted"):
             if (first := next((rank for rank, ending in endings.items() if ending.status == status), None)) is not None:
                 return self._blame(first, endings[first])
+        if lost := self.board.uncommitted():
+            return Ending(
+                "failed",
+                f"The part {lost[0]} was never committed, because rank 0 did not map it. "
+                "Give `map_parts` the same names on every rank: it shares them out itself.",
+            )
         return endings[0]
 
     def _hang(self, ranks: list[int]) -> Ending | None:
@@ -205,6 +231,7 @@ class Gang:
         if outages.working_clock() - self._advanced_at > (max(limit, _START_SECONDS) if starting else limit):
             quietest = min(ranks, key=lambda rank: self._heard_at.get(rank, 0))
             silent = now - self._heard_at.get(quietest, 0) > limit / 2
+            self._blamed = quietest if silent else None
             return Ending("lost", stalled_cause(limit) + f", and rank {quietest} stopped answering" * silent)
         for rank in ranks:
             if now - self._heard_at.get(rank, now) > limit:
@@ -212,6 +239,7 @@ class Gang:
         return None
 
     def _blame(self, rank: int, ending: Ending) -> Ending:
+        self._blamed = rank
         return replace(ending, error=f"rank {rank}: {ending.error}") if self._job.resources.nodes > 1 else ending
 
 
@@ -233,8 +261,10 @@ class RankWorker:
     ) -> Ending:
         require_visible_store(job)
         rely_on(job.places)
-        # An actor keeps its cores while it waits, so shards on other workers could starve.
-        call = Call(job, Rank(rank, job.resources.nodes, coordinator), run_shards_here, may_exit=True)
+        # An actor keeps its cores while it waits, so shards on other workers could starve. The ranks run them.
+        shared = SharedShards(rank, lambda visit: ray.get(supervisor.visit_board.remote(job.number, visit)))
+        run_shards = shared if job.resources.nodes > 1 else run_shards_here
+        call = Call(job, Rank(rank, job.resources.nodes, coordinator), run_shards, may_exit=True)
 
         def report() -> None:
             progress = call.progress

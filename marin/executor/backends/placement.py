@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
 
 import ray
@@ -15,34 +17,70 @@ from marin.executor.step import Resources
 
 _HOLD_SECONDS = 4.0
 _HOLD_SECONDS_WHILE_GROWING = 120.0  # an autoscaler only sees the demand of groups that are still waiting
+# For how long a gang waits for a busy spare, in place of a node that has failed it once, or more than once.
+_SPARE_SECONDS, _SPARE_SECONDS_AFTER_REPEATS = 10.0, 120.0
+_NODE_LABEL = "ray.io/node-id"
 
 
-def place(needs: Resources, keep_waiting: Callable[[str], bool]) -> list[PlacementGroup]:
+def place(needs: Resources, suspects: Counter[str], keep_waiting: Callable[[str], bool]) -> list[PlacementGroup]:
     """The groups in the order of their ranks, or none if `keep_waiting(for_what)` has said no.
 
     Ray places each group atomically, but not several. So a gang that has only some lets go of them all after a while,
     and the while is random, so that two gangs do not let go and grab again in step.
     """
+    began = time.monotonic()
     while True:
-        groups = _request(needs)
+        # A node is avoided for so long only, since a spare that another gang holds may not come free for weeks.
+        until = {
+            node: began + (_SPARE_SECONDS if suspects[node] == 1 else _SPARE_SECONDS_AFTER_REPEATS) for node in suspects
+        }
+        avoided = _replaceable(needs, [node for node, _ in suspects.most_common() if time.monotonic() < until[node]])
+        groups = _request(needs, avoided)
         hold = (_HOLD_SECONDS_WHILE_GROWING if can_grow() else _HOLD_SECONDS) * random.uniform(0.5, 1.5)
-        deadline = time.monotonic() + hold if len(groups) > 1 else float("inf")
-        while time.monotonic() < deadline:
+        deadline = min([time.monotonic() + hold if len(groups) > 1 else math.inf, *map(until.__getitem__, avoided)])
+        while True:
             if all(group.wait(timeout_seconds=1) for group in groups):
                 return groups
             lack = capacity.shortfall(needs, ray.nodes())
-            if not keep_waiting(f"more nodes: it {lack}" if lack else f"{capacity.describe(needs)} to be free"):
+            others = f", other than {', '.join(map(host_of, avoided))}," if avoided else ""
+            if not keep_waiting(f"more nodes: it {lack}" if lack else f"{capacity.describe(needs)}{others} to be free"):
                 release(groups)
                 return []
+            if time.monotonic() > deadline:
+                break
         release(groups)
         time.sleep(random.uniform(0.2, 1.0))
 
 
-def _request(needs: Resources) -> list[PlacementGroup]:
+def _replaceable(needs: Resources, suspects: list[str]) -> list[str]:
+    """As many of the suspects, in their order, as the cluster can do without."""
+    avoided, nodes = [], ray.nodes() if suspects else []
+    for suspect in suspects:
+        others = [node for node in nodes if node["NodeID"] != suspect]
+        alive = any(node["Alive"] for node in nodes if node["NodeID"] == suspect)
+        if alive and capacity.shortfall(needs, others) is None:
+            avoided.append(suspect)
+            nodes = others
+    return avoided
+
+
+def nodes_of(groups: list[PlacementGroup]) -> list[str]:
+    """The id of each rank's node."""
+    tables = [ray.util.placement_group_table(group)["bundles_to_node_id"] for group in groups]
+    return [table[index] for table in tables for index in sorted(table)]
+
+
+def host_of(node_id: str) -> str:
+    return next((node["NodeManagerHostname"] for node in ray.nodes() if node["NodeID"] == node_id), "a lost node")
+
+
+def _request(needs: Resources, avoided: list[str]) -> list[PlacementGroup]:
     by_domain = (needs.nodes_per_domain or 1) > 1
     size = needs.nodes_per_domain if by_domain and needs.nodes_per_domain else needs.nodes
-    topology = {"ray.io/node-id": "STRICT_SPREAD"} | ({capacity.DOMAIN_LABEL: "STRICT_PACK"} if by_domain else {})
-    selectors = [{capacity.ACCELERATOR_LABEL: needs.accelerator}] * size if needs.accelerator else None
+    topology = {_NODE_LABEL: "STRICT_SPREAD"} | ({capacity.DOMAIN_LABEL: "STRICT_PACK"} if by_domain else {})
+    selector = {capacity.ACCELERATOR_LABEL: needs.accelerator} if needs.accelerator else {}
+    selector |= {_NODE_LABEL: f"!in({','.join(avoided)})"} if avoided else {}
+    selectors = [selector] * size if selector else None
     bundles = [capacity.bundle(needs) or {"CPU": 0.01}] * size  # Ray refuses an empty bundle
     return [
         placement_group(bundles, topology_strategy=topology, bundle_label_selector=selectors)

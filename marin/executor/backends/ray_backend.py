@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -52,6 +53,7 @@ class RayBackend:
         self._claimed: Counter[str] = Counter()
         self._submitted: dict[ray.ObjectRef, _Submitted] = {}
         self._placeable: set[Resources] = set()
+        self._ramp = capacity.Ramp(time.time())
         self._tasks: dict[Resources, Any] = {}
         if not embedded and is_local(prefix):
             _require_shared(prefix)
@@ -79,7 +81,7 @@ class RayBackend:
         return {} if _is_supervised(needs) else {"tasks": 1}
 
     def has_room(self, needs: Resources) -> bool:
-        limits = self._cluster | {"tasks": max(_TASKS_IN_FLIGHT, 2 * self._cluster.get("CPU", 0))}
+        limits = self._cluster | {"tasks": self._ramp.allows(max(_TASKS_IN_FLIGHT, 2 * self._cluster.get("CPU", 0)))}
         claim = self._claim(needs).items()
         return not self._submitted or all(
             self._claimed[name] + amount <= limits.get(name, 0) + 1e-6 for name, amount in claim

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 import traceback
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -29,8 +30,10 @@ from marin.executor.worker.parts import Parts
 from marin.executor.worker.retries import MAX_FRUITLESS
 from marin.executor.worker.shipping import installed_snapshot
 from marin.executor.worker.worker import run_attempt
+from marin.overrides.ray import first_note, post_note
 
 _SHARDS_IN_FLIGHT = 64  # or twice the cluster's cores; it is also the demand that an autoscaler sees
+_LOOK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def _shard(
     name: str, packed: bytes, url: str, logs_url: str, gpu: float, setting: Setting, places: frozenset[str]
 ) -> Manifest:
     rely_on(places)
-    with logs.capture(logs_url, f"part-{name}"):
+    with logs.capture(logs_url, f"part-{name}"), _posting_outages(f"{logs_url}/{name}/"):
         try:
             fn, argument = setting.unpack(packed, gpu=gpu)
             return fill_part(fn, argument, url)
@@ -102,6 +105,44 @@ def _shard(
         except Exception:
             traceback.print_exc()
             raise
+
+
+@contextlib.contextmanager
+def _posting_outages(key: str) -> Iterator[None]:
+    """In a shard: tell its step, which would otherwise show no sign that a source is down."""
+    posted = False
+
+    def post(line: str) -> None:
+        nonlocal posted
+        print(line)
+        posted = True
+        post_note(key, outages.current_outage())
+
+    try:
+        with outages.announcing(post):
+            yield
+    finally:
+        if posted:
+            post_note(key, None)
+
+
+class _ShardOutages(contextlib.ExitStack):
+    """In the step: makes its shards' outages its own, for its heartbeat, its watchdog and its ramp."""
+
+    def __init__(self, logs_url: str) -> None:
+        super().__init__()
+        self._prefix = f"{logs_url}/"
+        self._looked_at = time.monotonic()
+        self._outage: str | None = None
+
+    def look(self) -> None:
+        if outages.known_places() and time.monotonic() - self._looked_at > _LOOK_SECONDS:
+            self._looked_at, outage = time.monotonic(), first_note(self._prefix)
+            if bool(outage) != bool(self._outage):
+                self.close()
+                if outage:
+                    self.enter_context(outages.waiting_elsewhere(outage))
+            self._outage = outage
 
 
 _cpu_shard = ray.remote(_shard)
@@ -127,14 +168,17 @@ def run_shards_on_ray(
     pending = deque(arguments)
     running: dict[ray.ObjectRef, tuple[str, str]] = {}
     losses: Counter[str] = Counter()
+    ramp, shard_outages = capacity.Ramp(job.launched_at), _ShardOutages(f"{job.url}.logs")
     try:
         while pending or running:
-            while pending and len(running) < window:
+            shard_outages.look()
+            allowed = ramp.allows(window)
+            while pending and len(running) + 1 <= allowed:
                 name = pending.popleft()
                 folder = parts.begin(name)
                 shard = name, pack(fn, arguments[name]), parts.url(folder), f"{job.url}.logs", needs.gpu, setting
                 running[task.remote(*shard, outages.known_places())] = name, folder
-            ray.wait(list(running))
+            ray.wait(list(running), timeout=_LOOK_SECONDS)
             finished: Finished = {}
             failure: BaseException | None = None
             for ref in ray.wait(list(running), num_returns=len(running), timeout=0)[0]:
@@ -145,6 +189,7 @@ def run_shards_on_ray(
                     failure = error.cause
                     failure.add_note(f"In the part {name}:\n{error.traceback_str}")
                 except RayError as error:
+                    post_note(f"{job.url}.logs/{name}/", None)
                     parts.abandon(folder)
                     pending.appendleft(name)
                     losses[name] += 1
@@ -155,6 +200,7 @@ def run_shards_on_ray(
             if failure:
                 raise failure
     finally:
+        shard_outages.close()
         for ref in running:
             with contextlib.suppress(RayError):
                 ray.cancel(ref, force=True)

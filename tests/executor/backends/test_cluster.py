@@ -87,6 +87,56 @@ def test_a_gang_fails_if_one_rank_does(start, stage, store):
     wait_until(lambda: not any(is_alive(rank["pid"]) for rank in stage.notes("gang")))
 
 
+def test_a_live_node_that_fails_a_gang_is_left_out_while_there_is_a_spare(start, stage, store):
+    faulty = """
+    def on_a_faulty_node(config, ctx):
+        import ray
+
+        node = ray.get_runtime_context().get_node_id()
+        stage.note(ctx.name, attempt=ctx.attempt, rank=ctx.rank, node=node)
+        stage.wait_for(ctx.name, ctx.world_size * ctx.attempt)
+        (bad,) = [note["node"] for note in stage.notes(ctx.name) if (note["attempt"], note["rank"]) == (1, 1)]
+        if node == bad and (ctx.name == "spared" or ctx.attempt == 1):
+            raise Lost("a link is down")
+    """
+    steps = (
+        "[stage.step(name, on_a_faulty_node, resources=Resources(gpu=1, nodes=nodes), version='1') "
+        "for name, nodes in dict(spared=3, whole=4).items()]"
+    )
+    start(steps, before=faulty).succeeds()
+    nodes = {(note["attempt"], note["rank"]): note["node"] for note in stage.notes("spared")}
+    assert nodes[1, 1] not in {nodes[2, rank] for rank in range(3)}
+    for name in ("spared", "whole"):  # without a spare, it gets the node again
+        first, second = store.current(name).attempts
+        assert (first.status, second.status) == ("lost", "done")
+        assert first.end.error == f"rank 1: a link is down (on {os.uname().nodename})"
+
+
+def test_the_ranks_share_out_the_parts_of_a_map(start, stage, store):
+    mapping = """
+    def mapping(config, ctx):
+        sharded(config, ctx)
+        files = [file for _, part in sorted(ctx.parts.items()) for file in part.iterdir()]
+        stage.note("mapped", read=[file.read_text() for file in files])
+        if ctx.rank == 0:
+            ctx.map_parts(shard, {f"alone-{number}": (config.folder, number) for number in (7, 8)})
+    """
+    start("[stage.step('map', mapping, count=5, resources=Resources(nodes=2))]", before=mapping).succeeds()
+    makers = [[note["pid"] for note in stage.notes(f"shard {number}")] for number in (*range(5), 7, 8)]
+    assert [len(pids) for pids in makers] == [1] * 7 and len({pid for (pid,) in makers}) == 2
+    assert [note["read"] for note in stage.notes("mapped")] == [list("01234")] * 2
+    assert len(store.current("map").result.parts) == 7
+
+
+def test_parts_that_rank_0_would_never_commit_fail_the_step(start, store):
+    own = """
+    def own_names(config, ctx):
+        ctx.map_parts(shard, {f"rank-{ctx.rank}": (config.folder, ctx.rank)})
+    """
+    start("[stage.step('map', own_names, resources=Resources(nodes=2))]", before=own).wait()
+    assert "The part rank-1 was never committed" in store.current("map").last.end.error
+
+
 def test_gpu_steps_outlive_their_drivers_and_the_next_attaches(start, stage, store):
     steps = "[gang('gang', 2), stage.step('plain', gated)]"
     first = start(steps)
