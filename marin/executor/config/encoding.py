@@ -47,6 +47,7 @@ class EncodedConfig:
     hashed_inputs: dict[str, Input] = field(default_factory=dict)
     code: dict[str, Any] = field(default_factory=dict)  # functions, classes and partials
     classes: dict[type, None] = field(default_factory=dict)  # of the dataclasses and enums below the top, in order
+    objects: dict[str, Any] = field(default_factory=dict)  # values whose type lets them hold more than the tree shows
 
 
 def encode_config(config: Any) -> EncodedConfig:
@@ -151,6 +152,8 @@ class _Encoder:
             self.found.classes[type(value)] = None
             content = self.encode(value.value, ANYTHING, path, depth + 1)
             return {"$enum": f"{type(value).__name__}.{value.name}", "value": content}
+        if type(value) not in _COMMON_TYPES and _is_delivered_with_attributes(value):
+            self.found.objects[path] = value
         if isinstance(value, str):
             return str(value)
         if _is_number(value):
@@ -188,7 +191,7 @@ class _Encoder:
                 self.found.inputs.update(display.found.inputs)
             elif not equals_legacy(value, legacy, declared):
                 tree[name] = self.encode(value, declared, where, depth + 1)
-        for name, value in _constructed_attributes(record):
+        for name, value in constructed_attributes(record):
             tree[name] = self.encode(value, ANYTHING, child_path(path, name), depth + 1)
         return tree
 
@@ -227,6 +230,11 @@ class _Encoder:
         )
 
 
+def _is_delivered_with_attributes(value: Any) -> bool:
+    """`deliver` turns numbers, and mappings that are no dicts, into plain ones. These reach the step as they are."""
+    return is_record(value) or isinstance(value, str | bytes | dict | list | tuple | Set | PurePath | datetime.date)
+
+
 def _is_code(value: Any) -> bool:
     if inspect.isroutine(value) or isinstance(value, type | functools.partial):
         return True
@@ -249,7 +257,7 @@ def equals_legacy(value: Any, legacy: Any, declared: Declared) -> bool:
     return not new[2] and new == old
 
 
-def _constructed_attributes(record: Any) -> Iterator[tuple[str, Any]]:
+def constructed_attributes(record: Any) -> Iterator[tuple[str, Any]]:
     """State that no field shows, in a dataclass that takes an `InitVar` or has an `__init__` of its own."""
     kind: Any = type(record)
     if isinstance(record, tuple) or not _takes_more_than_fields(kind):

@@ -17,6 +17,7 @@ from marin.executor.driver.display import Display, plan_text, tally
 from marin.executor.driver.journal import Journal, Origin
 from marin.executor.driver.outcome import Outcome
 from marin.executor.driver.scheduler import Scheduler
+from marin.executor.fingerprint.modules import loaded_user_modules
 from marin.executor.planning import consent
 from marin.executor.planning.graph import as_steps, build_graph, matching, select
 from marin.executor.planning.node import Node
@@ -25,7 +26,7 @@ from marin.executor.planning.plan import Choices, Plan
 from marin.executor.planning.reasons import explain
 from marin.executor.step import ExecutorStep
 from marin.executor.store.store import Store
-from marin.executor.worker.shipping import Snapshot, loaded_user_modules
+from marin.executor.worker.shipping import Snapshot
 from marin.executor.worker.stopping import interruptible
 
 BACKENDS = ("ray", "inline")
@@ -125,6 +126,7 @@ def _lazy_backend(
     def backend() -> Backend:
         if settings.backend == "inline":
             closing.enter_context(snapshot().serving_new_imports())
+            closing.callback(plan.nodes[0].identity.reader.excuse_changes)
             return InlineBackend()
         embedded = closing.enter_context(connected(settings.ray_address or os.environ.get("RAY_ADDRESS")))
         from marin.executor.backends.ray_backend import RayBackend

@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from marin.errors import MarinError
@@ -25,6 +25,7 @@ from marin.executor.fingerprint.syntax import (
 )
 
 MARIN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))) + os.sep
+_IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`
 _STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__)) + os.sep
 
 
@@ -45,6 +46,32 @@ def is_user_module(name: str) -> bool:
         return name.partition(".")[0] not in sys.stdlib_module_names
     location = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
     return is_user_file(location) if location else vars(module).get("__spec__") is None
+
+
+def is_user_class(kind: type) -> bool:
+    """A class that is written in C is never the user's, although it may name a module that does not exist."""
+    return not is_native(kind) and is_user_module(kind.__module__)
+
+
+def is_native(kind: type) -> bool:
+    """Whether the class itself is written in C."""
+    constructor = vars(kind).get("__new__")
+    has_own_constructor = isinstance(constructor, BuiltinFunctionType) and constructor.__self__ is kind
+    return has_own_constructor or bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+def is_user_source(path: object) -> bool:
+    return isinstance(path, str) and path.endswith(".py") and is_user_file(path) and os.path.isfile(path)
+
+
+def loaded_user_modules() -> list[str]:
+    modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+    modules.pop("__mp_main__", None)  # multiprocessing's second name for the script
+    return [name for name, module in modules.items() if is_user_source(vars(module).get("__file__"))]
+
+
+class OutdatedError(MarinError):
+    """A module's file has been edited since the module was loaded."""
 
 
 class Location(NamedTuple):
@@ -117,7 +144,12 @@ class Source:
 
     @functools.cached_property
     def on_import(self) -> "Bindings":
-        return Bindings([statement for statement in self.tree.body if not _is_main_block(statement)])
+        return Bindings(self.import_body)
+
+    @functools.cached_property
+    def import_body(self) -> list[ast.stmt]:
+        """The top-level statements that run when the file is imported."""
+        return [statement for statement in self.tree.body if not _is_main_block(statement)]
 
     @functools.cached_property
     def as_script(self) -> "Bindings":
@@ -139,7 +171,23 @@ class Source:
     def set_by_functions(self) -> set[str]:
         return {name for node in ast.walk(self.tree) if isinstance(node, ast.Global) for name in node.names}
 
+    @functools.cached_property
+    def classes(self) -> dict[str, list[ast.ClassDef]]:
+        """By name, wherever in the file they are."""
+        classes = defaultdict(list)
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.ClassDef):
+                classes[node.name].append(node)
+        return dict(classes)
+
+    def statements_for(self, name: str) -> list[ast.stmt]:
+        """Those that give a top-level name its value: on import, or else under `if __name__ == "__main__"`."""
+        return self.on_import.statements.get(name) or self.as_script.statements.get(name, [])
+
     def definition_hash(self, name: str) -> str:
+        """Of what gives a top-level name its value. The empty name stands for the whole file."""
+        if not name:
+            return syntax_hash(self.tree)
         bindings = self.on_import
         return hash_json([[*map(syntax_hash, bindings.statements.get(name, ()))], bindings.imports.get(name, [])])
 
@@ -159,8 +207,8 @@ class Source:
         if plainly_loaded and isinstance(self.text, bytes) and function.__code__ not in self._compiled:
             raise self.outdated(function.__code__.co_qualname)
 
-    def outdated(self, name: str) -> MarinError:
-        return MarinError(
+    def outdated(self, name: str) -> OutdatedError:
+        return OutdatedError(
             f"{self.name}.{name} as loaded is not what {self.path} now says. Start again, or reload the module. "
             "If that does not help, delete the __pycache__ folder beside it."
         )
@@ -185,16 +233,37 @@ class Bindings:
     def __init__(self, body: list[ast.stmt]) -> None:
         self.imports: dict[str, list[Import]] = {}
         self.statements: dict[str, list[ast.stmt]] = {}
+        self.conditions: dict[str, list[ast.stmt]] = {}  # the statements that decide whether a name is imported
+        self._body = body
         self._functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
         for statement in body:
             names = set(self._changed_by(statement))
             for name, imported in bound_names([statement]):
                 if imported:
                     self.imports.setdefault(name, []).append(imported)
+                    if _is_conditional(statement) and statement not in self.conditions.get(name, ()):
+                        self.conditions.setdefault(name, []).append(statement)
                 else:
                     names.add(name)
             for name in sorted(names):
                 self.statements.setdefault(name, []).append(statement)
+
+    def binds(self, name: str) -> bool:
+        return name in self.statements or name in self.imports
+
+    def stars_for(self, name: str) -> list[Import]:
+        """The star imports that may supply a name: those after the last statement that surely binds it afresh."""
+        stars: list[Import] = []
+        for statement in self._body if "*" in self.imports else ():
+            bound = list(bound_names([statement]))
+            is_sure = isinstance(statement, Definition | ast.Assign | ast.AnnAssign | ast.Import | ast.ImportFrom)
+            builds_on_it = not isinstance(statement, ast.FunctionDef) and any(
+                chain[0] == name for chain in uses_of(statement).names
+            )
+            if is_sure and name in dict(bound) and not builds_on_it:
+                stars = []
+            stars += [imported for each, imported in bound if each == "*" and imported]
+        return stars
 
     def _changed_by(self, statement: ast.stmt) -> Iterator[str]:
         """Names whose value it may change without binding them: `TABLE.update(...)`, `fill(TABLE)`, `@register`."""
@@ -220,6 +289,15 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_code(constant)
+
+
+def _is_conditional(statement: ast.stmt) -> bool:
+    """Whether something other than the imports' own success decides which of those inside a statement are run."""
+    return any(
+        isinstance(node, ast.If | ast.For | ast.While | ast.Match)
+        and (chain_of(getattr(node, "test", node)) or ("",))[-1] != "TYPE_CHECKING"
+        for node in ast.walk(statement)
+    )
 
 
 def _is_main_block(statement: ast.stmt) -> bool:

@@ -5,6 +5,7 @@ even if it happens to be loaded, so that a key does not depend on what else a sc
 """
 
 import ast
+import builtins
 import copy
 import inspect
 import sys
@@ -12,9 +13,9 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from marin.executor.fingerprint.graph import CodePiece, CodeReader, Examined, Library, absolute
-from marin.executor.fingerprint.modules import Location, Source, is_user_file
-from marin.executor.fingerprint.syntax import Chain, Definition, Import, syntax_hash, uses_of
+from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Library, Lookup, absolute
+from marin.executor.fingerprint.modules import Bindings, Location, Source, is_user_file
+from marin.executor.fingerprint.syntax import ANY_NAME, Chain, Definition, Import, bound_names, syntax_hash, uses_of
 
 # With these a function can reach anything in its module.
 DYNAMIC_NAMES = frozenset({"globals", "eval", "exec"})
@@ -32,8 +33,9 @@ def is_marin_stage(module: str) -> bool:
 class SourceResolver:
     """Follows names through source files: the user's, or else Marin's own."""
 
-    def __init__(self, reader: CodeReader, *, in_marin: bool = False) -> None:
+    def __init__(self, reader: CodeReader, *, in_marin: bool = False, with_main_block: bool = False) -> None:
         self._reader = reader
+        self._with_main_block = with_main_block
         self._in_marin = in_marin
         self._seen: set[Import] = set()
 
@@ -51,7 +53,7 @@ class SourceResolver:
         module, attributes = imported
         if not self.follows(module):
             yield Library(imported)
-        elif not attributes:
+        elif attributes[:1] in ((), ("__dict__",)):
             yield from self.everything(module)
         else:
             yield from self.name(module, attributes)
@@ -65,24 +67,47 @@ class SourceResolver:
         source = self._source(module)
         if source is None:
             return
-        bindings = source.on_import
-        if chain[0] in bindings.statements:
-            yield Written(module, source, chain[0], self._in_marin)
-        for imported in bindings.imports.get(chain[0], ()):
+        bindings, name = self._bindings(module, source), chain[0]
+        leads_on = (name in bindings.imports and chain[1:]) or self._is_submodule(module, name)
+        if not leads_on:
+            yield Lookup(module, source, chain)
+        if name in bindings.statements:
+            yield Written(module, source, name, self._in_marin)
+        for imported in bindings.imports.get(name, ()):
             yield from self.imported_in(module, Import(imported.module, imported.attributes + chain[1:]))
-        if not self._binds(module, chain[0]):
-            if chain[0] in DYNAMIC_NAMES:
-                yield from self.resolve(Import(module))
-            for star in bindings.imports.get("*", ()):
-                origin = absolute(Import(star.module, chain), self._package(module))
-                if self.follows(origin.module):
-                    yield from self.resolve(origin)
+        if not bindings.binds(name) and name in DYNAMIC_NAMES:
+            yield from self.resolve(Import(module))
+        yield from self._from_stars(module, source, chain)
+        if not self._in_marin:
+            yield from (Statement(module, source, each) for each in bindings.conditions.get(name, ()))
+
+    def _from_stars(self, module: str, source: Source, chain: Chain) -> Iterator[CodePiece]:
+        """What star imports may supply under a name, and whatever decides between them."""
+        bindings, name = self._bindings(module, source), chain[0]
+        origins = [absolute(Import(star.module, chain), self.package(module)) for star in bindings.stars_for(name)]
+        suppliers = []
+        for origin in filter(lambda origin: self.follows(origin.module), origins):
+            pieces = list(self.resolve(origin))
+            if name in bindings.imports:  # both modules import the same library
+                pieces = [piece for piece in pieces if not isinstance(piece, Library)]
+            suppliers += [origin.module] * any(not isinstance(piece, Lookup) for piece in pieces)
+            yield from pieces
+        libraries = [origin for origin in origins if not self.follows(origin.module)]
+        if libraries and not (suppliers or bindings.binds(name) or hasattr(builtins, name) or name.startswith("__")):
+            yield from map(Library, libraries)
+            suppliers = [origin.module for origin in libraries]
+        if suppliers:
+            yield from (Statement(module, source, each) for each in bindings.conditions.get("*", ()))
+        for supplier in suppliers if len(suppliers) + bindings.binds(name) > 1 else ():
+            if self.follows(supplier) and self._binds(supplier, "__all__"):
+                yield from self.name(supplier, ("__all__",))
 
     def imported_in(self, module: str, imported: Import) -> Iterator[CodePiece]:
-        return self.resolve(absolute(imported, self._package(module)))
+        return self.resolve(absolute(imported, self.package(module)))
 
     def everything(self, module: str) -> Iterator[CodePiece]:
         if source := self._source(module):
+            yield Lookup(module, source, (ANY_NAME,))
             for name in sorted({*source.on_import.statements, *source.on_import.imports} - {"*"}):
                 yield from self.name(module, (name,))
             for star in source.on_import.imports.get("*", ()):
@@ -91,13 +116,22 @@ class SourceResolver:
     def _source(self, module: str) -> Source | None:
         return self._reader.source_at(self._reader.locate(module))
 
-    def _package(self, module: str) -> str:
+    def _bindings(self, module: str, source: Source) -> Bindings:
+        return source.as_script if self._with_main_block and module == "__main__" else source.on_import
+
+    def package(self, module: str) -> str:
+        """The package in which a module's relative imports start."""
+        if module == "__main__":
+            return sys.modules[module].__package__ or ""
         location = self._reader.locate(module)
         return module if location and location.folders else module.rpartition(".")[0]
 
+    def _is_submodule(self, module: str, name: str) -> bool:
+        return not self._binds(module, name) and self._reader.locate(f"{module}.{name}") is not None
+
     def _binds(self, module: str, name: str) -> bool:
         source = self._source(module)
-        return source is not None and (name in source.on_import.statements or name in source.on_import.imports)
+        return source is not None and self._bindings(module, source).binds(name)
 
     def _defines(self, module: str, attributes: Chain) -> bool:
         """Whether a package hides its submodule behind something else, as `from .clean import clean` does."""
@@ -118,19 +152,55 @@ class Written(CodePiece):
             require_loaded_is_current(self.module, self.source, self.name)
         resolver = SourceResolver(reader, in_marin=self.in_marin)
         statements = _own_statements(self.source, self.name)
-        registered = [each for each in self.source.on_import.statements[self.name] if each not in statements]
+        registered = [each for each in self.source.statements_for(self.name) if each not in statements]
         reaches: list[CodePiece] = [
             Written(self.module, self.source, each.name, self.in_marin)
             for each in registered
             if isinstance(each, Definition)
         ]
-        for uses in map(uses_of, statements):
-            for chain in uses.names:
-                reaches += resolver.name(self.module, chain)
-            for imported in uses.imports:
-                reaches += resolver.imported_in(self.module, imported)
+        reaches += _reached_from(resolver, self.module, statements)
         names = contents_by_name(self.source, self.name, pathless=self.in_marin)
-        return Examined([*map(syntax_hash, statements)], names, reaches, (self.module, self.source, self.name))
+        syntax = [Counted(self.module, each) for each in statements]
+        definition = self.module, self.source, self.name
+        content = [*map(syntax_hash, statements), *_order_of(self.source, self.name, statements)]
+        return Examined(content, names, reaches, definition, syntax=syntax)
+
+
+class Statement(CodePiece):
+    """A statement that counts for what it does, and not for a name that it binds."""
+
+    def __init__(self, module: str, source: Source, statement: ast.stmt) -> None:
+        self.module, self.source, self.statement = module, source, statement
+        self.identity = ("statement", source.path, statement.lineno, statement.col_offset)
+
+    def examine(self, reader: CodeReader) -> Examined:
+        resolver = SourceResolver(reader, with_main_block=True)
+        content = syntax_hash(self.statement)
+        label = f"{self.source.name}.{getattr(self.statement, 'name', '<top level>')}"
+        reaches = list(_reached_from(resolver, self.module, [self.statement]))
+        definition = (self.module, self.source, "") if self.module != "__main__" else None
+        return Examined(content, {label: content}, reaches, definition, syntax=[Counted(self.module, self.statement)])
+
+
+def _order_of(source: Source, own_name: str, statements: list[ast.stmt]) -> Iterator[list]:
+    """What the order of statements decides: that a later import replaces them, or that they read a name too early."""
+    if own_name in source.on_import.imports and statements:
+        later = (each for each in source.import_body if each.lineno > statements[-1].lineno)
+        yield from (["replaced"] for name, imported in bound_names(later) if imported and name == own_name)
+    for statement in (each for each in statements if not isinstance(each, Definition)):
+        for name in dict.fromkeys(chain[0] for chain in uses_of(statement).names):
+            changes = [each for each in source.on_import.statements.get(name, ()) if each not in statements]
+            earlier = sum(each.lineno < statement.lineno for each in changes)
+            if 0 < earlier < len(changes):
+                yield [name, earlier]
+
+
+def _reached_from(resolver: SourceResolver, module: str, statements: list[ast.stmt]) -> Iterator[CodePiece]:
+    for uses in map(uses_of, statements):
+        for chain in uses.names:
+            yield from resolver.name(module, chain)
+        for imported in uses.imports:
+            yield from resolver.imported_in(module, imported)
 
 
 def require_loaded_is_current(module: str, source: Source, name: str) -> None:
@@ -157,8 +227,7 @@ def _is_users(location: Location | None) -> bool:
 
 def _own_statements(source: Source, name: str) -> list[ast.stmt]:
     """Without the functions and classes that a decorator registers under this name."""
-    statements = source.on_import.statements.get(name, [])
-    return [each for each in statements if not isinstance(each, Definition) or each.name == name]
+    return [each for each in source.statements_for(name) if not isinstance(each, Definition) or each.name == name]
 
 
 def contents_by_name(source: Source, name: str, *, pathless: bool = False) -> dict[str, Any]:

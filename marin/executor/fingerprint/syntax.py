@@ -12,9 +12,12 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Chain = tuple[str, ...]  # `helpers.text.clean` is ("helpers", "text", "clean")
 
+OWN = ""  # the `module` of an `Import` that stands for a global of the code's own module
+ANY_NAME = "*"  # stands for all of a module's names
+
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _IGNORED_FIELDS = frozenset({"ctx", "kind", "type_comment", "type_params", "returns", "simple"})
-_MUTATORS = frozenset(
+MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft", "remove"}
     | {"setdefault", "update"}
 )
@@ -34,6 +37,7 @@ class Uses:
     names: dict[Chain, None] = field(default_factory=dict)
     imports: dict[Import, None] = field(default_factory=dict)
     changes: set[Chain] = field(default_factory=set)  # what it assigns to, or changes in place
+    mentions: list[tuple[ast.AST, Import]] = field(default_factory=list)  # each use of a name or an import
 
     @property
     def written(self) -> set[str]:
@@ -68,6 +72,10 @@ def chain_of(node: ast.AST) -> Chain | None:
     return (node.id, *reversed(attributes)) if isinstance(node, ast.Name) else None
 
 
+def called_name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
 def bound_names(statements: Iterable[ast.AST]) -> Iterator[tuple[str, Import | None]]:
     """The names that statements bind in their own scope, each with the import that binds it, if one does."""
     for node in statements:
@@ -90,7 +98,7 @@ def bound_names(statements: Iterable[ast.AST]) -> Iterator[tuple[str, Import | N
 
 
 def only_validates(function: ast.AST) -> bool:
-    """Whether a `__post_init__` sets nothing."""
+    """Whether a `__post_init__` assigns nothing. `Effects.is_harmless` also judges the calls in it."""
     for node in ast.walk(function):
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             return False
@@ -182,7 +190,7 @@ class _UsesReader:
             if not isinstance(node.ctx, ast.Load):
                 self._note_write(chain)
             if isinstance(node.ctx, ast.Load) or len(chain) > 1:
-                self._note_use(chain)
+                self._note_use(chain, node)
         elif isinstance(node, ast.AST):
             self._note_effects(node)
             self._read_children(node)
@@ -219,10 +227,10 @@ class _UsesReader:
                     target = target.value
                 if changed := chain_of(target):
                     self._note_write(changed)
-            case ast.AugAssign(target=ast.Name(id=name)):
-                self._note_use((name,))
+            case ast.AugAssign(target=ast.Name(id=name) as variable):
+                self._note_use((name,), variable)
             case ast.Call(func=function, args=arguments) if chain := chain_of(function):
-                if len(chain) > 1 and chain[-1] in _MUTATORS:
+                if len(chain) > 1 and chain[-1] in MUTATORS:
                     self._note_write(chain[:-1])
                 first = arguments[0] if arguments else None
                 if chain[-1] in ("import_module", "__import__") and isinstance(first, ast.Constant):
@@ -232,11 +240,14 @@ class _UsesReader:
         if not any(chain[0] in scope for scope in self._scopes):
             self.uses.changes.add(chain)
 
-    def _note_use(self, chain: Chain) -> None:
+    def _note_use(self, chain: Chain, node: ast.AST) -> None:
         for scope in reversed(self._scopes):
             if chain[0] in scope:
                 for imported in scope[chain[0]]:
                     self._used_imports.add(imported)
-                    self.uses.imports[Import(imported.module, imported.attributes + chain[1:])] = None
+                    used = Import(imported.module, imported.attributes + chain[1:])
+                    self.uses.imports[used] = None
+                    self.uses.mentions.append((node, used))
                 return
         self.uses.names[chain] = None
+        self.uses.mentions.append((node, Import(OWN, chain)))

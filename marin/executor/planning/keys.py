@@ -7,14 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin.errors import MarinError
+from marin.executor.config.annotations import is_record
 from marin.executor.config.differences import config_differences
 from marin.executor.config.encoding import EncodedConfig, encode_config
 from marin.executor.config.hashing import hash_json
+from marin.executor.fingerprint.accounting import watched_state
 from marin.executor.fingerprint.check import CodeCheck
+from marin.executor.fingerprint.completion import Completion
 from marin.executor.fingerprint.graph import CodePiece, CodeReader, Fingerprint
-from marin.executor.fingerprint.live import Members, Value, members_of
+from marin.executor.fingerprint.live import Members, Value, value_reader
 from marin.executor.fingerprint.marin_code import MarinCode
-from marin.executor.fingerprint.modules import is_user_module
+from marin.executor.fingerprint.members import members_of
+from marin.executor.fingerprint.modules import is_user_class
+from marin.executor.fingerprint.state import beyond_encoding, is_only_derived
 from marin.executor.fingerprint.static import is_marin, is_marin_stage
 from marin.executor.fingerprint.syntax import Import
 from marin.executor.planning.file_names import name_rule
@@ -57,10 +62,22 @@ class Identifier:
                 include(f"config.{path}", version and f"{code.__name__} {version}", [Value(code, f"config.{path}")])
             for kind in config.classes:
                 include(kind.__name__, _version_of(kind), self._class_pieces(kind))
-            code = self.reader.fingerprint(hashed)
+            derived = {}
+            for path, value in config.objects.items():
+                if is_marin(type(value).__module__):
+                    continue
+                label = f"config.{path}".rstrip(".")
+                if not is_record(value) and value is not step.config:
+                    include(type(value).__name__, _version_of(type(value)), self._class_pieces(type(value)))
+                extra, derived[label] = beyond_encoding(value)
+                for name, held in derived[label].items():
+                    if not is_only_derived(type(value), name) and watched_state(value_reader(self.reader), held):
+                        extra[name] = held
+                hashed += [Value(extra, label)] if extra else []
+            code = self.reader.shared(Completion).fingerprint(hashed, config.tree)
         except MarinError as error:
             raise MarinError(f"Step {step.name}: {error}") from None
-        return Identity(step, config, versions, code, watched, self)
+        return Identity(step, config, versions, code, watched, derived, self)
 
     def check_for(self, code: Fingerprint, watched: Fingerprint) -> CodeCheck:
         if (id(code), id(watched)) not in self._checks:
@@ -68,9 +85,7 @@ class Identifier:
         return self._checks[id(code), id(watched)]
 
     def _pieces_of_class(self, kind: type) -> list[CodePiece]:
-        return [
-            Members(base) for base in kind.__mro__ if is_user_module(base.__module__) and members_of(self.reader, base)
-        ]
+        return [Members(base) for base in kind.__mro__ if is_user_class(base) and members_of(self.reader, base)]
 
 
 @dataclass(eq=False)
@@ -85,6 +100,7 @@ class Identity:
     versions: dict[str, str]
     code: Fingerprint
     _watched: list[CodePiece]  # code that a version stands in for
+    _derived: dict[str, dict[str, Any]]  # by dataclass in the config, the attributes that its own code has set
     _identifier: Identifier
 
     @property
@@ -124,7 +140,11 @@ class Identity:
     def watched(self) -> dict[str, Any]:
         """Hashes of the code that is outside the key: the user's under a version, and Marin's."""
         watched = self._watched_code()
-        return {"user": watched.names, **self._identifier.marin.record(self._marin_roots(watched))}
+        return {
+            "user": watched.names,
+            "state": self.unkeyed_state,
+            **self._identifier.marin.record(self._marin_roots(watched)),
+        }
 
     def explain(self, old: Record, digests: Mapping[str, str], labels: Mapping[str, str]) -> list[str]:
         """Why the key differs from that of a recorded attempt. Inputs that have no digest yet are passed over."""
@@ -142,6 +162,16 @@ class Identity:
         if is_marin(getattr(self.step.fn, "__module__", None) or ""):  # its name may change with an upgrade
             before, now = ({name: names[name] for name in names if name != "fn"} for names in (before, now))
         return code_differences(before, now)
+
+    @functools.cached_property
+    def unkeyed_state(self) -> dict[str, str]:
+        """Hashes of the objects that count by the code that made them. A plan says so if one differs all the same."""
+        derived = {
+            f"{label}.{name}": watched_state(value_reader(self.reader), value)
+            for label, attributes in self._derived.items()
+            for name, value in attributes.items()
+        }
+        return self.code.unkeyed | {name: state for name, state in derived.items() if state}
 
     def marin_has_changed(self, recorded: Record) -> bool:
         return any(self._identifier.marin.changes(recorded))
@@ -161,7 +191,7 @@ class Identity:
         }
 
     def _watched_code(self) -> Fingerprint:
-        return self._identifier.reader.fingerprint(self._watched, strict=False)
+        return self.reader.shared(Completion).fingerprint(self._watched, self.config.tree, strict=False)
 
     def _marin_roots(self, watched: Fingerprint) -> list[Import]:
         if not self.versions:

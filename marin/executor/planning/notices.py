@@ -45,8 +45,7 @@ def _uncovered_notice(plan: Plan, recorded: dict[Node, dict]) -> str | None:
     changes = {
         node.name: found
         for node, watched in recorded.items()
-        if not (node.lookup.kept or node.identity.drift(watched))
-        and (found := changed_modules(node.identity.reader, watched.get("loaded", {})))
+        if not (node.lookup.kept or node.identity.drift(watched)) and (found := _uncovered_changes(node, watched))
     }
     if not changes:
         return None
@@ -56,6 +55,13 @@ def _uncovered_notice(plan: Plan, recorded: dict[Node, dict]) -> str | None:
         f"{plural(len(changes), 'cached result')} ran beside code that has changed since, in ways that no key covers "
         f"({shown}). If that can matter: {rerun_flag(changes, [node.name for node in plan.nodes])}"
     )
+
+
+def _uncovered_changes(node: Node, watched: dict) -> list[str]:
+    states = [
+        name for name, was in watched.get("state", {}).items() if node.identity.unkeyed_state.get(name, was) != was
+    ]
+    return states + changed_modules(node.identity.reader, watched.get("loaded", {}))
 
 
 def changes_since_last_attempt(node: Node) -> list[str]:

@@ -19,7 +19,15 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from marin.executor.fingerprint.loaded import Loaded, record_loaded
-from marin.executor.fingerprint.modules import Location, is_user_file, locate, read_source, source_from
+from marin.executor.fingerprint.modules import (
+    Location,
+    is_user_file,
+    is_user_source,
+    loaded_user_modules,
+    locate,
+    read_source,
+    source_from,
+)
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,6 @@ class _Module:
     path: str | None  # None for a package without an `__init__.py`
     source: bytes
     locations: tuple[str, ...] | None  # of a package's modules
-
-
-def _is_users(path: object) -> bool:
-    return isinstance(path, str) and path.endswith(".py") and is_user_file(path) and os.path.isfile(path)
 
 
 class Snapshot:
@@ -51,7 +55,7 @@ class Snapshot:
     def _take(self, name: str) -> Iterator[str]:
         """Add one module if it is the user's. Yields the names that it may import."""
         path, folders = _locate(name)
-        if path is None or not _is_users(path):
+        if path is None or not is_user_source(path):
             return
         with open(path, "rb") as file:
             source = file.read()
@@ -112,11 +116,6 @@ def installed_snapshot() -> str | None:
     return next((finder.id for finder in sys.meta_path if isinstance(finder, Snapshot)), None)
 
 
-def loaded_user_modules() -> list[str]:
-    modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
-    return [name for name, module in modules.items() if _is_users(vars(module).get("__file__"))]
-
-
 def loaded_code() -> Loaded:
     """For an attempt's record: the user's modules in this process, as the snapshot or the disk has them."""
     snapshot = next((finder for finder in sys.meta_path if isinstance(finder, Snapshot)), None)
@@ -130,8 +129,7 @@ def _loaded_code(snapshot: Snapshot | None, names: tuple[str, ...]) -> Loaded:
     for name, module in shipped.items():
         if module.path and name in names:
             sources[name] = source_from(module.path, module.source)
-    # multiprocessing gives the script a second name
-    return record_loaded({name: source for name, source in sources.items() if source and name != "__mp_main__"})
+    return record_loaded({name: source for name, source in sources.items() if source})
 
 
 def _locate(name: str) -> Location:

@@ -7,10 +7,9 @@ import sys
 import textwrap
 import threading
 
-import numpy as np
 import pytest
 
-from marin import ExecutorStep, MarinError
+from marin import ExecutorStep, MarinError, run_steps
 from marin.executor.planning.keys import Identifier, explain
 from tests.executor.projects import imported, write
 
@@ -226,19 +225,48 @@ def test_marins_own_code_is_watched_but_not_hashed(tmp_path):
     assert "marin.basics.rounding.six_digits" in watched["marin"]
 
 
-def test_running_a_step_does_not_change_its_own_key(tmp_path):
-    story = """
-        CACHE, MODEL = {}, None
-        def fn(c, x):
-            global MODEL
-            MODEL = MODEL or 'loaded'
-            CACHE[c] = 1
-        """
-    write(tmp_path, project(story, 0))
+STATEFUL = """
+    import random, textwrap
+    CACHE, MODEL, RNG, WRAPPER = {}, None, random.Random(0), textwrap.TextWrapper()
+    class Counter:
+        calls = 0
+    def fn(c, x, seen=[]):
+        global MODEL
+        from helpers import lookup
+        MODEL = MODEL or (word for word in 'unreadable')
+        CACHE.setdefault('word', 1)
+        Counter.calls += 1
+        seen.append(RNG.random())
+        lookup('word'), WRAPPER.width
+    # file: helpers.py
+    MEMO, SIZES = {}, dict(a=1)
+    def lookup(word): return MEMO.setdefault(word, SIZES['a'])
+    """
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "CACHE['word'] = 2",
+        "CACHE = {'other': 1}",
+        "Counter.calls = 7",
+        "WRAPPER.width = 3",
+        "RNG.seed(5)",
+        "import helpers; helpers.MEMO['word'] = 2",
+        "import helpers; helpers.SIZES['a'] = 2",
+        "import helpers; helpers.lookup = abs and (lambda word: 0)",
+    ],
+)
+def test_what_a_step_changes_does_not_count_but_a_later_change_by_a_notebook_does(tmp_path, change):
+    write(tmp_path, project(STATEFUL, 0))
     with imported(tmp_path) as script:
-        key = identify(script).key({})
-        script.fn("word", None)
-        assert identify(script).key({}) == key
+
+        def ran():
+            return run_steps([ExecutorStep("s", script.fn)], prefix=tmp_path / "store").ran
+
+        assert [ran(), ran()] == [["s"], []]
+        exec(change, vars(script))
+        assert [ran(), ran()] == [["s"], []]
 
 
 def test_calling_a_modules_add_does_not_make_its_constants_state(tmp_path):
@@ -254,28 +282,25 @@ def test_calling_a_modules_add_does_not_make_its_constants_state(tmp_path):
 
 def test_an_unreadable_global_that_a_function_has_set_is_refused(tmp_path):
     story = """
-        import random
         RNG = None
         def set_up(seed):
             global RNG
-            RNG = random.Random(seed)
-        def fn(c, x): return RNG.random()
+            RNG = (seed * n for n in range(9))
+        def fn(c, x): return next(RNG)
         """
     write(tmp_path, project(story, 0))
-    with imported(tmp_path) as script, pytest.raises(MarinError, match=r"script\.RNG holds a random\.Random"):
+    with imported(tmp_path) as script, pytest.raises(MarinError, match=r"script\.RNG holds a generator"):
         script.set_up(1)
         identify(script)
 
 
 def test_what_cannot_be_fingerprinted_is_refused_with_the_remedy():
-    rng, lock = np.random.default_rng(), threading.Lock()
+    rng, lock = (n for n in range(3)), threading.Lock()
 
     def fn(config, ctx):
-        return rng.random(), lock
+        return next(rng), lock
 
-    with pytest.raises(
-        MarinError, match=r"Step noisy: The captured variable .*fn\.rng holds a numpy\.Generator.*version"
-    ):
+    with pytest.raises(MarinError, match=r"Step noisy: The captured variable .*fn\.rng holds a generator.*version"):
         Identifier().identify(ExecutorStep("noisy", fn))
     assert Identifier().identify(ExecutorStep("noisy", fn, version="1")).record({}, {})["version"] == "1"
 
