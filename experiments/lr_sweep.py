@@ -54,8 +54,11 @@ def summarise(outcome: Outcome) -> None:
         if step.name.endswith("/best"):
             print(read_sweep(outcome[step]).table())
         elif step.name.endswith("/forecast"):
-            final = read_forecast(outcome[step]).final
+            outlook = read_forecast(outcome[step])
+            final = outlook.final
             print(f"Forecast  {final.loss:.4f}  (90% interval {final.low:.4f} to {final.high:.4f})")
+            for caveat in outlook.fit.caveats:
+                print(f"Caveat    {caveat}")
             print("Add --hero to train the hero with the best value. hero_535b.py does not know of this choice.")
     hero_535b.summarise(outcome)
 

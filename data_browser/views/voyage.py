@@ -15,7 +15,6 @@ from marin.report import charts
 from marin.report.step import PAGE_FILE
 from marin.scaling import Forecast, judge_run, read_forecast
 from marin.scaling.steps import FORECAST_FILE
-from marin.scaling.verdict import ladder_caveats
 from marin.train import Run
 
 _MOST_OVERLAID_AT_FIRST = 8
@@ -137,7 +136,7 @@ def _judged(subject: LaunchedRun, run: Run | None, forecast: Forecast | None) ->
         drawn["curve"] = with_events(with_tooltips(charts.curve_chart(forecast, verdict, boundary)), marks)
         if verdict and any(at.forecast for at in verdict.checkpoints):
             drawn["gap"] = with_events(with_tooltips(charts.gap_chart(forecast, verdict, boundary)), marks)
-    caveats = verdict.caveats if verdict else ladder_caveats(forecast.fit) if forecast else []
+    caveats = verdict.caveats if verdict else forecast.fit.caveats if forecast else []
     return {"verdict": verdict, "caveats": caveats, "no_verdict": no_verdict, "events": events, "charts": drawn}
 
 

@@ -122,7 +122,6 @@ def print_caveats(caveats: list[str]) -> None:
 
 def _print_forecast(result: Forecast) -> None:
     from marin.scaling.quantities import short_count, short_factor, short_flops
-    from marin.scaling.verdict import ladder_caveats
 
     rungs = result.fit.rungs
     shown = [rung for at, rung in enumerate(rungs) if rung.off_trend or at >= len(rungs) - _MOST_RUNGS_SHOWN]
@@ -152,4 +151,4 @@ def _print_forecast(result: Forecast) -> None:
         ["Forecast", f"{result.final.loss:.4f} (90% interval {interval(result.final)})"],
     ]
     print_table([], summary)
-    print_caveats(ladder_caveats(result.fit))
+    print_caveats(result.fit.caveats)

@@ -8,6 +8,7 @@ from typing import Any
 from marin.data.tokens.tokenizer import TrainTokenizerConfig
 from marin.errors import MarinError
 from marin.executor.upkeep.catalog import label_of
+from marin.model import OptimizerConfig
 from marin.train import Run
 from marin.train.run_records import RunRecord
 
@@ -24,11 +25,12 @@ def describe_setup(run: Run, record: RunRecord) -> dict[str, str]:
     shape += [name for name in settings if name.startswith("model.fields.")]  # of one of Levanter's models
     rates = [name for name in settings if name.startswith("optimizer.") and name.endswith(("lr", "warmup", "ratio"))]
     rates += [name for name in settings if name.partition(".")[0] == "schedule"]
+    optimizer = "the recipe's optimizer" if settings["optimizer"] == OptimizerConfig.__name__ else settings["optimizer"]
     return {
         "Seed": str(settings["seed"]),
         "Shape": _listed(settings, shape) + (", dense" if dense else ""),
         "Batch": _batches(run, record),
-        "Learning rates": _listed(settings, ["optimizer", *rates]),
+        "Learning rates": f"{_listed(settings, rates)} ({optimizer})",
         "Tokenizer": f"{settings['model.vocab_size']:,} tokens, {_tokenizer(record)}",
         "Commit": _commits(record),
     }
@@ -69,5 +71,5 @@ def _commits(record: RunRecord) -> str:
             if git := attempt.start.environment.get("git"):
                 states.append(f"{git['commit']}{' with uncommitted changes' if git['dirty'] else ''}")
             else:
-                states.append("none on record, as the script was in no git repository")
+                states.append("none on record, as git knew of no repository around the script")
     return "; then ".join(dict.fromkeys(states))

@@ -12,6 +12,7 @@ from marin.scaling.curves import Curve, Point, interpolate
 from marin.scaling.quantities import short_factor
 
 Z_90 = 1.645  # standard deviations to each end of a 90% interval
+_POOR_BACKTEST = 0.02  # A backtest that misses by more is a caveat, even inside its interval.
 
 METHODS = {
     "default": "a scaling law with priors, anchored at the largest rungs",
@@ -118,6 +119,15 @@ class Fit:
     rungs: list[Rung]
     backtest: Backtest | None
     notes: list[str]
+
+    @property
+    def caveats(self) -> list[str]:
+        """The reasons to doubt a forecast from this ladder: a poor backtest, and the notes."""
+        if not (test := self.backtest):
+            return ["The ladder has too few rungs to backtest itself.", *self.notes]
+        if abs(test.error) > _POOR_BACKTEST or not test.forecast.low <= test.loss <= test.forecast.high:
+            return [f"The ladder's backtest is poor. {test.summary}", *self.notes]
+        return list(self.notes)
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -18,7 +18,7 @@ from typing import Any
 from marin.errors import MarinError
 from marin.scaling.curves import CHECKPOINTS, HEALTH_FIGURES, PROGRESS_SLACK, Curve, Point, curve_of
 from marin.scaling.quantities import short_count
-from marin.scaling.results import Z_90, Estimate, Fit, Forecast, error_text, forecast_error
+from marin.scaling.results import Z_90, Estimate, Forecast, error_text, forecast_error
 from marin.train import Run
 
 ON_TRACK, AHEAD, BEHIND, TOO_EARLY = "on track", "ahead", "behind", "too early"
@@ -44,7 +44,6 @@ _SPIKE_LEAST = 0.03
 _SPIKE_SIGMAS = 6.0
 _MAD_TO_SIGMA = 1.4826
 _HEALTH_FACTOR = 2.0
-_POOR_BACKTEST = 0.02  # A backtest that misses by more is a caveat, even inside its interval.
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,7 @@ def judge(curve: Curve, forecast: Forecast, training: Sequence[tuple[float, floa
         spikes=find_spikes(training or [(point.progress, point.loss) for point in curve.points]),
         health=[check for figure in HEALTH_FIGURES for check in _health(figure, curve, forecast)],
     )
-    return replace(verdict, caveats=[*ladder_caveats(forecast.fit), *_run_caveats(verdict)])
+    return replace(verdict, caveats=[*forecast.fit.caveats, *_run_caveats(verdict)])
 
 
 def judge_run(run: Run, forecast: Forecast) -> Verdict:
@@ -154,15 +153,6 @@ def judge_run(run: Run, forecast: Forecast) -> Verdict:
         if join.kind == "fork" and join.step < run.step
     ]
     return replace(verdict, caveats=verdict.caveats + forks)
-
-
-def ladder_caveats(fit: Fit) -> list[str]:
-    """The reasons to doubt a forecast from this ladder."""
-    if not (test := fit.backtest):
-        return ["The ladder has too few rungs to backtest itself.", *fit.notes]
-    if abs(test.error) > _POOR_BACKTEST or not test.forecast.low <= test.loss <= test.forecast.high:
-        return [f"The ladder's backtest is poor. {test.summary}", *fit.notes]
-    return list(fit.notes)
 
 
 def _run_caveats(verdict: Verdict) -> Iterator[str]:

@@ -1,6 +1,5 @@
 from marin import run_steps
 from marin.scaling import fit, read_fit
-from marin.scaling.verdict import ladder_caveats
 from tests.experiments.voyage import imported
 from tests.scaling.rehearsed import DESIGN, ladder
 
@@ -22,4 +21,4 @@ def test_the_design_names_the_rungs_that_are_swamped():
 
 def test_the_fit_hands_the_warning_on_as_a_caveat(tmp_path):
     fitted = fit("fit", ladder("wordy", vocab_size=2_000_000))
-    assert any(WARNING in caveat for caveat in ladder_caveats(read_fit(run_steps([fitted], prefix=tmp_path)[fitted])))
+    assert any(WARNING in caveat for caveat in read_fit(run_steps([fitted], prefix=tmp_path)[fitted]).caveats)
