@@ -39,7 +39,8 @@ class Backend(Protocol):
 class InlineBackend:
     """Runs one step at a time in the driver, whatever resources it declares."""
 
-    def __init__(self) -> None:
+    def __init__(self, after_step: Callable[[], None] = lambda: None) -> None:
+        self._after_step = after_step
         self._submitted: tuple[Job, Callable, Any] | None = None
 
     def shortfall(self, needs: Resources) -> str | None:
@@ -60,6 +61,8 @@ class InlineBackend:
             run_attempt(job, lambda: (fn, config), run_shards_here, in_driver=True)
         except Exception as error:
             return [Report(job, error=describe(error))]
+        finally:
+            self._after_step()
         return [Report(job)]
 
     def interrupt(self) -> list[Job]:

@@ -126,8 +126,9 @@ def _lazy_backend(
     def backend() -> Backend:
         if settings.backend == "inline":
             closing.enter_context(snapshot().serving_new_imports())
-            closing.callback(plan.nodes[0].identity.reader.excuse_changes)
-            return InlineBackend()
+            reader = plan.nodes[0].identity.reader
+            closing.callback(reader.excuse_changes)
+            return InlineBackend(after_step=reader.rewind_generators)
         embedded = closing.enter_context(connected(settings.ray_address or os.environ.get("RAY_ADDRESS")))
         from marin.executor.backends.ray_backend import RayBackend
 

@@ -60,6 +60,7 @@ def account_for(
     reader: CodeReader, found: Examined, values: ValueReader, value: Any, what: str, origin: Origin | None = None
 ) -> Examined:
     """Add to `found` whatever `values` left out when it described `value`. `what` names the value in a refusal."""
+    reader.rewinders |= values.rewinders
     if not (values.incomplete or values.decorated):
         return found
     others = _unaccounted(reader, origin) if origin else []

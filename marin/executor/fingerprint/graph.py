@@ -119,6 +119,7 @@ class CodeReader:
     def __init__(self) -> None:
         self.read = functools.cache(read_source)
         self.unlisted_modules: dict[str, Location] = {}  # the user's files that were run without being imported
+        self.rewinders: dict[int, Callable[[], None]] = {}  # for the random generators that the steps hold
         self._locate = functools.cache(locate)
         # The piece is kept so that the object whose id is in its identity stays alive.
         self._examined: dict[Hashable, tuple[CodePiece, Examined | MarinError]] = {}
@@ -196,6 +197,11 @@ class CodeReader:
             return error
         except RecursionError:
             return MarinError("Its code holds an expression that is nested too deeply to read. Split it.")
+
+    def rewind_generators(self) -> None:
+        """Call this after a step has run in this process, so that the next one draws what its key describes."""
+        for rewind in self.rewinders.values():
+            rewind()
 
     def excuse_changes(self) -> None:
         """Call this after steps have run in this process, so that filling a cache does not change a step's own key.

@@ -10,12 +10,13 @@ import copyreg
 import dis
 import functools
 import inspect
+import random
 import sys
 import threading
 import types
 import typing
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from marin.executor.config.annotations import fields_of, is_record
@@ -56,6 +57,21 @@ def state_of(value: Any) -> Any:
         if isinstance(reduced, str)
         else [kind, *reduced[1:3], *(list(each or ()) for each in reduced[3:5]), reduced[0]]
     )
+
+
+def rewinder(value: Any) -> Callable[[], None] | None:
+    """For a random generator of the user's, a function that puts it back into the state that it has now."""
+    if isinstance(value, random.Random):
+        is_users = not isinstance(value, random.SystemRandom) and value is not vars(random)["_inst"]
+        return functools.partial(value.setstate, value.getstate()) if is_users else None
+    if type(value).__module__ == "numpy.random._generator":
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if (
+        type(value).__module__ == "numpy.random.mtrand"
+        and value is not vars(sys.modules[type(value).__module__])["_rand"]
+    ):
+        return functools.partial(value.set_state, value.get_state(legacy=False))
+    return None
 
 
 def held_by(function: Any) -> list:

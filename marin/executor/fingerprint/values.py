@@ -35,6 +35,7 @@ from marin.executor.fingerprint.state import (
     is_blank,
     maker_of,
     native_base,
+    rewinder,
     state_of,
 )
 from marin.executor.fingerprint.syntax import Import
@@ -66,6 +67,7 @@ class ValueReader:
         self.incomplete = False  # whether any object holds more than the description shows
         self.decorated = False  # the same, for a wrapper that is accounted for by its line above the user's function
         self.pieces_for, self.folder = pieces_for, folder
+        self.rewinders: dict[int, Callable[[], None]] = {}  # for the random generators that it met, by id
         self._ancestors: list[int] = []
 
     def describe(self, value: Any) -> Any:
@@ -197,6 +199,8 @@ class ValueReader:
     def _object(self, value: Any) -> list:
         kind = type(value)
         package = str(kind.__module__).partition(".")[0]
+        if rewind := rewinder(value):
+            self.rewinders.setdefault(id(value), rewind)
         if isinstance(value, PurePath) or package == "upath":
             return ["path", self._scalar(str(value)), *self._subclass(value)]
         if isinstance(value, re.Pattern) or (package == "_regex" and kind.__name__ == "Pattern"):

@@ -269,6 +269,16 @@ def test_what_a_step_changes_does_not_count_but_a_later_change_by_a_notebook_doe
         assert [ran(), ran()] == [["s"], []]
 
 
+@pytest.mark.parametrize("made", ["random.Random(1)", "numpy.random.default_rng(1)", "numpy.random.RandomState(1)"])
+def test_a_steps_draws_do_not_depend_on_the_steps_that_ran_before_it(tmp_path, made):
+    story = f"import numpy, random\nRNG = {made}\ndef fn(c, ctx): (ctx.output / 'o').write_text(str(RNG.random()))"
+    write(tmp_path, project(story, 0))
+    with imported(tmp_path) as script:
+        steps = [ExecutorStep(name, script.fn) for name in "ab"]
+        outcome = run_steps(steps, prefix=tmp_path / "store")
+        assert {(outcome[step].path / "o").read_text() for step in steps} == {str(script.RNG.random())}
+
+
 def test_calling_a_modules_add_does_not_make_its_constants_state(tmp_path):
     write(
         tmp_path,
