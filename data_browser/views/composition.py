@@ -28,7 +28,7 @@ def composition(visit: Visit) -> Shown:
     store = visit.store
     launch = visit.launch(_mixes)
     if launch is None:
-        return {"launch": None, "corpus": None, "mixtures": {}, "problems": [], "live": True}
+        return {"launch": None, "corpus": None, "mixtures": {}, "elsewhere": [], "problems": [], "live": True}
     state = visit.state(launch)
     problems: list[str] = []
 

@@ -74,7 +74,7 @@ def ls(arguments: argparse.Namespace) -> int:
 def show(arguments: argparse.Namespace) -> int:
     """Show a result's config, inputs and attempts."""
     entry = catalog.find(open_store(arguments), arguments.step)
-    found = catalog.details(entry) | {"code_changes": catalog.code_changes(entry)}
+    found: dict[str, Any] = catalog.details(entry) | {"code_changes": catalog.code_changes(entry)}
     if arguments.json:
         print_json(found)
         return 0

@@ -60,7 +60,8 @@ def executor_main(
         given = {
             field.name: getattr(flags, field.name) for field in dataclasses.fields(Settings) if field.name not in own
         }
-        settings = Settings(**given | {name: str(value) for name, value in own.items() if value is not None})
+        given |= {name: str(value) for name, value in own.items() if value is not None}
+        settings = Settings(**given)
         with _only_json_on_stdout(flags.json):
             if callable(steps):
                 steps = steps(options) if kind else steps()

@@ -59,7 +59,7 @@ class Judged:
 
     @property
     def error(self) -> float | None:
-        return self.forecast and forecast_error(self.forecast.loss, self.loss)
+        return forecast_error(self.forecast.loss, self.loss) if self.forecast else None
 
 
 @dataclass(frozen=True)
