@@ -57,7 +57,7 @@ def only_essential_processes(**environment: str) -> Iterator[None]:
         start_raylet(this, *args, **kwargs)
 
     skipped = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), lambda *args, **kwargs: None)
-    replacements = {
+    replacements: dict[object, dict[str, Any]] = {
         node.Node: {"start_raylet": raylet, **skipped},
         services: {"_build_python_executable_command_memory_profileable": command},
     }

@@ -18,7 +18,7 @@ from marin.executor.store import records
 from marin.executor.store.content import Content, Manifest, differing_files, join
 from marin.executor.store.listing import WILDCARD, list_source
 from marin.executor.store.redaction import redact_url
-from marin.executor.store.storage import FileInfo, absolute, checksum, is_local, storage_for, to_path
+from marin.executor.store.storage import Bucket, FileInfo, absolute, checksum, is_local, storage_for, to_path
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -189,8 +189,8 @@ class Sources:
         place = outages.place_of(content.url)
         if not isinstance(content, PinnedContent) or place in self._reached:
             return
-        if place.startswith(("gs:", "s3:")):
-            storage_for(place).require_readable(content.url)
+        if place.startswith(("gs:", "s3:")) and isinstance(bucket := storage_for(place), Bucket):
+            bucket.require_readable(content.url)
             self._reached.add(place)
         self._commit_of(content.url)
 
