@@ -177,6 +177,8 @@ class Effect:
     def _only_computes(self, module: str, statement: ast.stmt) -> bool:
         """Whether a statement hands values only to code that changes nothing, as `ALL = [Size(TABLE)]` does."""
         nodes = run_of(statement).nodes
+        if "defaultdict" in self._words:  # reading an item adds it
+            return False
         if not any(isinstance(node, Definition) for node in nodes):
             return self._effects.is_harmless(module, statement)
         is_bare = isinstance(statement, ast.FunctionDef) and not statement.decorator_list

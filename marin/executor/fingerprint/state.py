@@ -107,7 +107,7 @@ def native_base(kind: type) -> type | None:
 
 def attributes_of(instance: Any, owners: Collection[type] | None = None) -> dict[str, Any]:
     """Sorted, without cached properties. `owners` limits the classes whose slots are read."""
-    kind = type(instance)
+    kind: type = type(instance)
     slots = [
         name
         for base in (kind.__mro__ if owners is None else owners)
@@ -169,7 +169,7 @@ def beyond_encoding(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if not is_record(value):
         factory = getattr(value, "default_factory", None)
         return beyond_content(value) | ({"default_factory": factory} if factory else {}), {}
-    kind = type(value)
+    kind: type = type(value)
     declared = {field.name for field in fields_of(kind)} | {name for name, _ in constructed_attributes(value)}
     extra = {name: held for name, held in attributes_of(value).items() if name not in declared}
     if native_base(kind) not in (None, tuple):

@@ -88,7 +88,7 @@ class ValueReader:
         self.incomplete = True
         return []
 
-    def _extra(self, extra: dict[str, Any]) -> list:
+    def _extra(self, extra: Mapping[Any, Any]) -> list:
         return [self.describe(extra)] if extra else []
 
     def _subclass(self, value: Any) -> list:

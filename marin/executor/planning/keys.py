@@ -64,14 +64,15 @@ class Identifier:
                 include(kind.__name__, _version_of(kind), self._class_pieces(kind))
             derived = {}
             for path, value in config.objects.items():
-                if is_marin(type(value).__module__):
+                own: type = type(value)
+                if is_marin(own.__module__):
                     continue
                 label = f"config.{path}".rstrip(".")
                 if not is_record(value) and value is not step.config:
-                    include(type(value).__name__, _version_of(type(value)), self._class_pieces(type(value)))
+                    include(own.__name__, _version_of(own), self._class_pieces(own))
                 extra, derived[label] = beyond_encoding(value)
                 for name, held in derived[label].items():
-                    if not is_only_derived(type(value), name) and watched_state(value_reader(self.reader), held):
+                    if not is_only_derived(own, name) and watched_state(value_reader(self.reader), held):
                         extra[name] = held
                 hashed += [Value(extra, label)] if extra else []
             code = self.reader.shared(Completion).fingerprint(hashed, config.tree)
