@@ -1,5 +1,6 @@
 """What the commands do with one result: find it by the name that was typed, describe, verify, pin or cancel it."""
 
+import copy
 import difflib
 import itertools
 import os
@@ -150,6 +151,25 @@ def size_of(content: Content) -> int:
     return sum(size for size, _ in content.manifest.values()) + sum(map(size_of, content.parts.values()))
 
 
+def _stored_bytes(attempt: Attempt) -> int:
+    if attempt.status != "done":
+        return size_of(attempt.content)
+    end = _without_keeping(attempt).end
+    assert end is not None
+    try:
+        manifests = [end.files, *(part["files"] for part in end.parts.values())]
+        return sum(size for manifest in manifests for size, _ in manifest.values())
+    except (TypeError, KeyError, ValueError, AttributeError) as error:
+        raise records.damaged(f"{attempt.url}.end.json", f"{type(error).__name__}: {error}") from error
+
+
+def _without_keeping(attempt: Attempt) -> Attempt:
+    """A copy to read the parts through. An attempt keeps those that it has read, and a whole store's take gigabytes."""
+    passing = copy.copy(attempt)
+    passing.end = copy.copy(attempt.end)
+    return passing
+
+
 def summary(entry: Entry) -> dict[str, Any]:
     last, result = entry.attempts[-1], entry.result
     usable = result if result and not result.gone else None
@@ -158,7 +178,7 @@ def summary(entry: Entry) -> dict[str, Any]:
         "name": entry.name,
         "key": entry.key,
         "state": attempt_state(usable if usable and last.end else last),  # a failed rerun leaves the result standing
-        "bytes": size_of(stored.content) if stored else 0,
+        "bytes": _stored_bytes(stored) if stored else 0,
         "time": last.end.time if last.end else last.start.time,
         "gpu_hours": sum(attempt.gpu_hours for attempt in entry.attempts),
         "pinned": entry.pinned,
@@ -246,7 +266,7 @@ def _flat_manifest(content: Content) -> dict[str, Any]:
 
 def verify(attempt: Attempt) -> list[str]:
     """What is wrong with a result, or with an unfinished run's parts. Unlike a plan, this checks every byte."""
-    content = attempt.content
+    content = _without_keeping(attempt).content
     problems = _damage_in(content) if attempt.status == "done" else []
     for name, part in content.parts.items():
         problems += [f"part {name}: {problem}" for problem in _damage_in(part)]

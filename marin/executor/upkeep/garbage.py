@@ -89,11 +89,10 @@ def _named_runs(store: Store, keep_days: float, targets: Sequence[str]) -> set[P
 
 
 def _judge(store: Store, keep_days: float, named: Collection[Place], marked: Mapping[Place, int]) -> list[Verdict]:
-    launches = store.launches()
     entries = {entry.place: entry for entry in all_entries(store)}
     for place in marked.keys() & entries.keys():  # judge as if our own marks were not there
         entries[place].gone_through = marked[place]
-    needs = find_needs(store, entries, launches, keep_days, named)
+    needs = find_needs(store, entries, keep_days, named)
     return [_verdict(entry, needs.get(place), place in named, keep_days) for place, entry in entries.items()]
 
 

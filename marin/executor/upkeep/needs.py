@@ -1,11 +1,12 @@
 """Which stored results something still needs, and why. The garbage collector deletes only what is left."""
 
+import itertools
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from marin.executor.store.entry import Attempt, Entry
-from marin.executor.store.launches import Launch
+from marin.executor.store.launches import Launch, list_launches, read_launch
 from marin.executor.store.processes import has_died
 from marin.executor.store.store import Store
 from marin.executor.upkeep.catalog import label_of
@@ -23,7 +24,7 @@ class Need(NamedTuple):
 
 
 def find_needs(
-    store: Store, entries: Mapping[Place, Entry], launches: list[Launch], keep_days: float, named: Collection[Place]
+    store: Store, entries: Mapping[Place, Entry], keep_days: float, named: Collection[Place]
 ) -> dict[Place, Need]:
     """The reason to keep each entry that has one. `named` are the costly runs that the user is willing to lose."""
     needs = _Needs(entries)
@@ -38,7 +39,7 @@ def find_needs(
             needs.add_with_inputs(kept, f"--keep bound {binding.step} to it", "which --keep has bound")
 
     busy = {attempt.start.launch for attempt in live}
-    for launch, need in _launches_that_count(launches, busy, keep_days):
+    for launch, need in _launches_that_count(_newest_first(store), busy, keep_days):
         needs.add_launch(launch, need)
 
     for place, entry in entries.items():
@@ -53,12 +54,22 @@ def _is_live(attempt: Attempt) -> bool:
     return attempt.end is None and not attempt.known_dead and not attempt.gone
 
 
-def _launches_that_count(launches: list[Launch], busy: set[str], keep_days: float) -> Iterable[tuple[Launch, Need]]:
-    latest = {launch.series: launch for launch in launches}
+def _newest_first(store: Store) -> Iterator[Launch]:
+    """Every launch, a few at a time: a thousand launches of a large graph would take gigabytes."""
+    for some in itertools.batched(reversed(list_launches(store.prefix).items()), 16):
+        yield from filter(None, store.storage.map(lambda listed: read_launch(store.prefix, *listed), some))
+
+
+def _launches_that_count(launches: Iterable[Launch], busy: set[str], keep_days: float) -> Iterator[tuple[Launch, Need]]:
+    """`launches` come newest first."""
+    latest: dict[str, str] = {}
     # A launch that stopped early never learned some of its keys, so the last finished launch counts as well.
-    latest_done = {launch.series: launch for launch in launches if launch.status == "done"}
+    latest_done: dict[str, str] = {}
     finished_whole: set[tuple[str, str | None, bool]] = set()
-    for launch in reversed(launches):
+    for launch in launches:
+        latest.setdefault(launch.series, launch.id)
+        if launch.status == "done":
+            latest_done.setdefault(launch.series, launch.id)
         experiment = launch.script, launch.scale, bool(launch.label)  # a labelled trial does not overtake its baseline
         overtaken = experiment in finished_whole  # so an old `--run_only` does not keep its results for ever
         if launch.status == "done" and launch.run_only is None:
@@ -68,9 +79,9 @@ def _launches_that_count(launches: list[Launch], busy: set[str], keep_days: floa
         alive = launch.status == "running" and not has_died(launch.driver)
         if launch.id in busy or (alive and days < ABANDONED_AFTER_DAYS):
             yield launch, Need(f"a launch of {title} is running", every_run=True)
-        elif launch is latest[launch.series] and not overtaken:
+        elif launch.id == latest[launch.series] and not overtaken:
             yield launch, Need(f"the latest launch of {title}", every_run=False)
-        elif launch is latest_done.get(launch.series) and not overtaken:
+        elif launch.id == latest_done.get(launch.series) and not overtaken:
             yield launch, Need(f"the latest finished launch of {title}", every_run=False)
         elif days < keep_days:
             yield launch, Need(f"a launch of {title} in the last {keep_days:g} days", every_run=False)

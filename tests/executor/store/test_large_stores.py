@@ -10,6 +10,7 @@ from marin.executor import Store
 from marin.executor.store import launches, records
 from marin.executor.store.records import End, RecordError
 from marin.executor.store.storage import storage_for
+from marin.executor.upkeep import catalog
 from tests.executor.stories import text_of, write
 
 AWKWARD_NAMES = ["after", "parts", ', "after": {', ', "parts": {']
@@ -77,6 +78,14 @@ def test_damage_in_the_middle_of_a_long_record_is_named_before_a_step_reads_it(t
     record.write_bytes(spoil(record.read_bytes()))
     with pytest.raises(MarinError, match=f"{record} is damaged"):
         run_steps([counter(sharded, "again")], prefix=tmp_path)
+
+
+def test_listing_and_verifying_a_store_keep_no_manifest_of_a_part(tmp_path, sharded):
+    files = run_steps([sharded], prefix=tmp_path)[sharded].files
+    (entry,) = catalog.all_entries(Store(tmp_path))
+    assert catalog.summary(entry)["bytes"] == sum(file.stat().st_size for file in files)
+    assert catalog.verify(entry.result) == []
+    assert "parts" not in vars(entry.result) | vars(entry.result.end)
 
 
 def test_a_long_record_reads_the_same_by_its_edges_as_whole(any_prefix, whole_reads):
