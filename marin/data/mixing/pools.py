@@ -9,7 +9,7 @@ from upath import UPath
 from marin import Input
 from marin.data.mixing.apportion import Pool
 from marin.data.stored.arrays import offsets_of, read_array
-from marin.data.stored.shards import fetch_all, list_shards
+from marin.data.stored.shards import fetch_all, read_stats, shard_path
 from marin.data.stored.token_cache import open_tokens
 from marin.data.topics.cells import TOKEN_TABLE
 
@@ -21,7 +21,8 @@ class _Layout:
     """Where one source's cells lie: `before[s, c]` is the tokens of cell c in the shards before s."""
 
     def __init__(self, result: Input) -> None:
-        self.caches = [shard.path for shard in list_shards(result)]
+        # A path is made only when it is needed: making those of a whole corpus takes 20 seconds.
+        self._result, self._shards = result, read_stats(result)["shards"]
         table = read_array(result.path / TOKEN_TABLE)
         self.before = np.zeros((len(table) + 1, table.shape[1]), np.int64, order="F")
         np.cumsum(table, axis=0, out=self.before[1:])
@@ -33,7 +34,7 @@ class _Layout:
             shard = int(np.searchsorted(before, start, "right")) - 1
             count = min(length, int(before[shard + 1]) - start)
             first = int((self.before[shard + 1, :cell] - self.before[shard, :cell]).sum() + start - before[shard])
-            yield self.caches[shard], first, first + count
+            yield shard_path(self._result, self._shards[shard]), first, first + count
             start, length = start + count, length - count
 
 

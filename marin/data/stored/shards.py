@@ -55,11 +55,13 @@ def write_stats(folder: "UPath", shards: list[Json], **figures: Any) -> None:
 
 
 def list_shards(result: Input) -> list[Shard]:
-    shards, parts = [], result.parts
-    for entry in read_stats(result)["shards"]:
-        folder = parts[entry["part"]] if "part" in entry else result.path
-        shards.append(Shard(folder / entry["file"], entry["documents"], entry["bytes"]))
-    return shards
+    return [Shard(shard_path(result, each), each["documents"], each["bytes"]) for each in read_stats(result)["shards"]]
+
+
+def shard_path(result: Input, listed: Json) -> "UPath":
+    """Where one of the `shards` of a result's stats is."""
+    assert result.content is not None
+    return (result.content.parts[listed["part"]] if "part" in listed else result.content).path / listed["file"]
 
 
 def map_shards[T](
