@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 import math
 import os
@@ -54,14 +55,14 @@ class PatientGcs(gcsfs.GCSFileSystem):
         return super().on_google and (hasattr(self, "credentials") or detect_gce_residency_linux())
 
     async def _request(self, method: str, path: str, *args: Any, data: Any = None, **kwargs: Any) -> Any:
-        send = functools.partial(gcsfs.GCSFileSystem._request.__wrapped__, self, method, path, *args)
+        send = functools.partial(inspect.unwrap(gcsfs.GCSFileSystem._request), self, method, path, *args)
         size = data.getbuffer().nbytes if hasattr(data, "getbuffer") else len(data or b"")
         timeout = outages.SILENCE_SECONDS + size / _SLOWEST_UPLOAD if size else math.inf
         url = _bucket_in(self._format_path(path, args))
         return await self._patiently(url, lambda: send(data=data, **kwargs), quick=size < 1 << 20, timeout=timeout)
 
     async def _get_file_request(self, url: str, *args: Any, **kwargs: Any) -> Any:
-        send = gcsfs.GCSFileSystem._get_file_request.__wrapped__
+        send = inspect.unwrap(gcsfs.GCSFileSystem._get_file_request)
         return await self._patiently(_bucket_in(url), lambda: send(self, url, *args, **kwargs))
 
     async def _patiently(self, bucket: str, request: Any, **settings: Any) -> Any:

@@ -51,7 +51,7 @@ def read_span(span: Span, columns: Sequence[str]) -> Table:
     first, last = span.first, span.last
 
     def read(file: TableFile) -> Table:
-        with open_parquet(file.path, "whole" if file.rows <= _GROUP_ROWS else "parts") as reader:
+        with open_parquet(file.path, "parts") as reader:
             metadata = reader.metadata
             bounds = [metadata.row_group(i).column(0).statistics for i in range(metadata.num_row_groups)]
             groups = [i for i, keys in enumerate(bounds) if keys and keys.min <= last and keys.max >= first]

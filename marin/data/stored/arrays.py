@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from upath import UPath
 
 _BLOCK_BYTES = 1 << 25
+_SMALL_FILE_BYTES = 1 << 18
 
 
 def write_array(path: UPath, array: np.ndarray) -> None:
@@ -35,13 +36,16 @@ def open_parquet(path: UPath, wanted: Literal["whole", "stream", "parts"]) -> It
     """Open a file so that a bucket sends little more than is wanted of it.
 
     "whole" is for a small file, which the search for its footer would download a second time. A "stream" is read from
-    start to end, in the client's large blocks. For "parts" the client must not read ahead.
+    start to end, in the client's large blocks. For "parts" the client must not read ahead, and a file that turns out
+    to be small is read whole.
     """
     if wanted == "whole":
         yield pq.ParquetFile(io.BytesIO(path.read_bytes()))
         return
     with path.open("rb", cache_type="none") if wanted == "parts" else path.open("rb") as file:
-        yield pq.ParquetFile(file, pre_buffer=wanted == "parts")
+        is_small = wanted == "parts" and file.seek(0, io.SEEK_END) <= _SMALL_FILE_BYTES
+        file.seek(0)
+        yield pq.ParquetFile(io.BytesIO(file.read()) if is_small else file, pre_buffer=wanted == "parts")
 
 
 def scramble(values: np.ndarray) -> np.ndarray:
