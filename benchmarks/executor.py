@@ -106,7 +106,7 @@ def measure_checked(command: list[str], folder: Path, steps: int) -> tuple[Measu
     return measurement, written
 
 
-def beside_peers(size: int, repeats: int, peer_python: Path, work: Path) -> None:
+def beside_peers(size: int, repeats: int, peer_python: Path, work: Path, cpu_time: bool) -> None:
     graph = random_graph(size)
     changed = min(range(size), key=lambda step: abs(graph.affected_by(step) - CHANGED_SHARE * size))
     luigi = [str(peer_python), str(DAGS / "with_luigi.py")]
@@ -117,6 +117,8 @@ def beside_peers(size: int, repeats: int, peer_python: Path, work: Path) -> None
         "Luigi, 2 workers": [*luigi, "2"],
         "Snakemake, 2 cores": [str(peer_python), "-m", "snakemake", "-s", str(DAGS / "Snakefile"), "-c2", "--quiet"],
     }
+    if cpu_time:  # the time of Ray's own processes cannot be counted, so only single processes are compared
+        tools = {tool: tools[tool] for tool in ("Marin, inline", "Luigi, 1 worker")}
     cases = {
         "cold": size,
         "nothing to do": 0,
@@ -137,12 +139,17 @@ def beside_peers(size: int, repeats: int, peer_python: Path, work: Path) -> None
             if any(written != results[0] for written in results):
                 sys.exit(f"The tools' results differ in the case '{case}'.")
 
-    seconds = {cell: statistics.median(run.seconds for run in measured) for cell, measured in runs.items()}
+    seconds = {
+        cell: statistics.median(run.cpu_seconds if cpu_time else run.seconds for run in measured)
+        for cell, measured in runs.items()
+    }
     rows = [[tool, *(f"{seconds[tool, case]:.2f}" for case in cases)] for tool in tools]
-    report(f"{size:,} steps, seconds", [["", *cases], *rows])
-    ratios = [["", "target", "of Luigi, 1 worker", "of Luigi, 2 workers"]]
-    for tool, case, target in zip(("Marin, Ray", "Marin, Ray", "Marin, inline"), cases, (1, 1.5, 1), strict=True):
-        shares = (seconds[tool, case] / seconds[peer, case] for peer in tools if peer.startswith("Luigi"))
+    report(f"{size:,} steps, {'CPU ' if cpu_time else ''}seconds", [["", *cases], *rows])
+    peers = [tool for tool in tools if tool.startswith("Luigi")]
+    ratios = [["", "target", *(f"of {peer}" for peer in peers)]]
+    judged = ["Marin, inline"] * 3 if cpu_time else ["Marin, Ray", "Marin, Ray", "Marin, inline"]
+    for tool, case, target in zip(judged, cases, (1, 1.5, 1), strict=True):
+        shares = (seconds[tool, case] / seconds[peer, case] for peer in peers)
         ratios.append([f"{tool}: {case}", f"{target:.2f}", *(f"{share:.2f}" for share in shares)])
     report("Marin's time as a share of Luigi's", ratios)
 
@@ -211,6 +218,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000, help="beside the peers; scaling uses 10x, the bucket 0.2x")
     parser.add_argument("--repeats", type=int, default=1, help="of the comparison with the peers; medians are shown")
     parser.add_argument("--peer_python", type=Path, help="an interpreter that has Luigi and Snakemake")
+    parser.add_argument("--cpu_time", action="store_true", help="compare with Luigi by CPU time, for a busy machine")
     arguments = parser.parse_args()
     parts = set(arguments.parts or ["peers", "scaling", "bucket"])
     if unknown := parts - {"peers", "scaling", "bucket"}:
@@ -220,7 +228,7 @@ def main() -> None:
         work = Path(temporary)
         if "peers" in parts:
             peer_python = arguments.peer_python or install_peers(work / "peers")
-            beside_peers(arguments.steps, arguments.repeats, peer_python.absolute(), work)
+            beside_peers(arguments.steps, arguments.repeats, peer_python.absolute(), work, arguments.cpu_time)
         if "scaling" in parts:
             scaling(10 * arguments.steps, work)
         if "bucket" in parts:

@@ -72,10 +72,10 @@ def _publish(node: Node, shards: int, files: list[str]) -> None:
     def manifest(names: list[str]) -> Manifest:
         return {name: [rng.getrandbits(27), rng.getrandbits(32)] for name in names}
 
-    parts = {}
+    held, parts = manifest(files), {}
+    held_digest = digest_of(held)
     for order, name in enumerate([*(f"shard-{n:06d}" for n in range(shards)), *sorted(node.wanted_parts)]):
-        held = manifest(files)
-        parts[name] = vars(PartRecord(name, f"1.parts/{name}", digest_of(held), held, 1, order, time.time()))
+        parts[name] = vars(PartRecord(name, f"1.parts/{name}", held_digest, held, 1, order, time.time()))
     read = (found for other in node.dependents for found in other.identity.inputs.values() if found.step is node.step)
     own = manifest(sorted({found.subpath for found in read if found.subpath and not found.part}))
     identity, now, url = node.identity.record(node.digests, node.labels), time.time(), f"{node.entry.url}/1"

@@ -7,6 +7,7 @@ is 1 if a stage misses a target. Peak memory is read from /proc, so this needs L
 """
 
 import argparse
+import compileall
 import contextlib
 import importlib
 import multiprocessing
@@ -22,6 +23,8 @@ from pathlib import Path
 import full_size_stages
 from executor_dags.slow_bucket import BUCKET, slow_bucket
 from full_size_stages import Cost, Meter, Scenario
+
+import marin
 
 LARGEST_GROWTH = 1.3  # of any cost for each unit, from the small size to the large
 LARGEST_OVERREAD = 2.0  # bytes moved over bytes needed
@@ -119,6 +122,7 @@ def _duration(seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="")
+    compileall.compile_dir(marin.__path__[0], quiet=1)  # as installing it would
     missed = []
     print("| Stage | Size | Requests | Bytes | CPU time | Peak memory | Growth |\n" + "|---" * 7 + "|")
     for scenario in scenarios(parser.parse_args().pattern):

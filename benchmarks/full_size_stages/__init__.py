@@ -12,6 +12,7 @@ A scenario builds what it needs at the given size, and runs each stage inside `m
 
 import contextlib
 import gc
+import os
 import re
 import sys
 import time
@@ -28,7 +29,7 @@ UPDATES = 400_000
 LAUNCHES = 1_000
 
 TASK_MEMORY = 4e9
-_FILE_EVENTS = {"open", "os.listdir", "os.scandir", "os.link", "os.rename", "os.remove"}
+_FILE_EVENTS = {"open", "os.stat", "os.listdir", "os.scandir", "os.link", "os.rename", "os.remove"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Meter:
     """`folder` is for a scenario's own files, and `prefix` is an empty store.
 
     On a bucket, requests and bytes are those that pass a proxy in front of the emulator. On a disk, a request is the
-    opening, listing, linking, renaming or removal of a path in `folder`, and bytes are all that were read and written.
+    opening, listing, `stat`, linking, renaming or removal of a path in `folder`, and bytes are all that were read and
+    written.
     """
 
     def __init__(self, folder: Path, prefix: str, bucket_traffic: Callable[[], tuple[int, int]] | None) -> None:
@@ -70,6 +72,7 @@ class Meter:
         self._file_events = 0
         if bucket_traffic is None:
             sys.addaudithook(self._count_file_event)
+            os.stat = _audited_stat
 
     @contextlib.contextmanager
     def stage(
@@ -102,6 +105,12 @@ class Meter:
 
     def _disk_traffic(self) -> tuple[int, int]:
         return self._file_events, _proc_figure("io", "rchar") + _proc_figure("io", "wchar")
+
+
+def _audited_stat(path: str, *, stat: Callable = os.stat, **options: object) -> os.stat_result:
+    """Python raises no audit event of its own for `stat`."""
+    sys.audit("os.stat", path)
+    return stat(path, **options)
 
 
 def _proc_figure(file: str, name: str) -> int:

@@ -1,6 +1,6 @@
-"""Coming back to a finished hero: a launch with nothing to do, `marin track`, and the browser's pages.
+"""Coming back to a finished hero: a launch with nothing to do, the browser's pages, and the commands.
 
-Shards, launches and updates all grow with the sources, so the larger size is the real one, within a hundredth.
+Shards, launches and updates all grow with the sources, in the real run's proportions.
 """
 
 import contextlib
@@ -41,6 +41,11 @@ def finished_run(sources: int, meter: Meter) -> None:
         assert main(["track", "full/hero", "--prefix", meter.prefix]) == 0
     with meter.stage("The browser's voyage", updates, "updates", real=UPDATES):
         assert b"On track" in show(meter.prefix, "voyage")
+    with meter.stage("`marin ls`", shards, "shards", real=SHARDS):
+        assert main(["ls", "--prefix", meter.prefix]) == 0
+    # It must read every launch, and each lists the steps of every source.
+    with meter.stage("`marin gc`", launches * sources, "sources in launches", real=LAUNCHES * SOURCES):
+        assert main(["gc", "--prefix", meter.prefix]) == 0
 
 
 def show(prefix: str, view: str, **query: str) -> bytes:
@@ -55,4 +60,4 @@ def show(prefix: str, view: str, **query: str) -> bytes:
     return page
 
 
-SCENARIOS = [Scenario(finished_run, SOURCES // 10)]
+SCENARIOS = [Scenario(finished_run, 8)]
