@@ -6,7 +6,7 @@ import numpy as np
 
 from marin.data.stored.arrays import scramble
 
-_BLOCK = 1 << 22  # values that are worked on at once, so that no step copies an index of gigabytes
+_BLOCK = 1 << 18  # values that are worked on at once, so that no step copies an index of gigabytes
 
 
 class BloomFilter:
