@@ -20,7 +20,7 @@ DATA_FILES = Path(__file__).parent / "data"
 
 # The share of its cards' peak that each scale's hero is expected to reach, and that a plan's days assume.
 # These are estimates from the compiled program (benchmarks/gpu_roofline.py), and not measurements.
-UTILISATION = {"gpu": 0.22, "node": 0.20, "full": 0.22}
+UTILISATION = {"gpu": 0.23, "node": 0.21, "full": 0.22}
 
 
 @dataclass(frozen=True)
