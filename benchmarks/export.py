@@ -38,11 +38,12 @@ def write_checkpoint(folder: str) -> None:
 
 
 def write(config: tuple[str, float], ctx: Context) -> None:
-    from marin.evaluate.exports.shards import model_arrays, own_tensors
-    from marin.evaluate.exports.step import write_weights
+    from marin.train.weights.folder import write_weights
+    from marin.train.weights.layout import own_tensors
+    from marin.train.weights.stored import StoredWeights, model_arrays
 
     folder = to_path(config[0])
-    write_weights(folder, own_tensors(model_arrays(folder), "float32"), config[1] * 1e6, ctx)
+    write_weights([StoredWeights(folder)], own_tensors(model_arrays(folder), "float32"), config[1] * 1e6, ctx)
 
 
 def measure(folder: str, shard_megabytes: float) -> str:

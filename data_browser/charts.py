@@ -10,6 +10,7 @@ from marin.train import Run
 MOST_POINTS = 400
 PALETTE = [*SHADES, GREY]
 AXES = {"tokens": ("Tokens", "~s"), "flops": ("Training FLOPs", "~e"), "progress": ("Share of the run", "~%")}
+_OTHER_AXES = {"position": ("Tokens of context, up to", "~s")}
 _BLOWN_UP = 1.25  # times the loss of an untrained model
 _EVENT_COLORS = {"Restart": RED, "Fork": GREEN}
 
@@ -23,7 +24,7 @@ def lines_chart(lines: Mapping[str, Line], measure: str, y_title: str, *, log_x:
         for x, y in _thinned(line)
         if math.isfinite(y) and (x > 0 or not log_x)
     ]
-    x_title, number_format = AXES[measure]
+    x_title, number_format = (AXES | _OTHER_AXES)[measure]
     axis: Spec = {"tickCount": 4, "labelOverlap": True, "labelSeparation": 8, "labelFlush": False}
     axis["labelExpr"] = f"replace(replace(format(datum.value, '{number_format}'), 'G', 'B'), '+', '')"
     positions = [x for line in lines.values() for x, _ in (*line[:1], *line[-1:]) if x > 0]
@@ -49,7 +50,7 @@ def lines_chart(lines: Mapping[str, Line], measure: str, y_title: str, *, log_x:
         "tooltip": [
             {"field": "series", "title": "Line"},
             {"field": "x", "type": "quantitative", "title": x_title, "format": ".4" + number_format},
-            {"field": "y", "type": "quantitative", "title": y_title, "format": ".4f"},
+            {"field": "y", "type": "quantitative", "title": y_title, "format": ".5~g"},
         ],
     }
     few = all(len(line) <= 40 for line in lines.values())

@@ -11,10 +11,17 @@ from marin.train import Run, read_run
 from marin.train.run_records import RunRecord, checkpoint_steps
 from marin.train.runs import group_runs, run_name, run_of, wandb_url
 
+_JOINS = {
+    "midtrain": ("Midtraining", "The mixture changes."),
+    "fork": ("Fork", "This run left its parent."),
+    "cooldown": ("Cooldown", "This run left its parent, and its learning rate falls to nothing."),
+    "ramp": ("Larger batch", "The batch grows."),
+}
+
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened to a run after `step` updates. `kind` is "Midtraining", "Restart" or "Fork"."""
+    """Something that happened to a run after `step` updates. `kind` is "Restart", or one of `_JOINS`."""
 
     kind: str
     step: int
@@ -114,12 +121,7 @@ class LaunchedRun:
         return sum(self.launch.steps[step.name]["facts"]["tokens"] for step in done) / seconds if seconds else None
 
     def events(self, run: Run) -> list[Event]:
-        events = [
-            Event("Midtraining", join.step, "The mixture changes.")
-            if join.kind == "midtrain"
-            else Event("Fork", join.step, "This run left its parent.")
-            for join in run.joins
-        ]
+        events = [Event(kind, join.step, about) for join in run.joins for kind, about in [_JOINS[join.kind]]]
         events += [_restart(attempt) for attempt in self.attempts if attempt.number > attempt.run]
         for other, steps in runs_of(self.launch).items():
             wanted = self.launch.steps[steps[0]]["parts"]

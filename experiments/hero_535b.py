@@ -148,10 +148,12 @@ def declare(options: Options, /, **changes: Any) -> Voyage:
 
     # Train the hero. `after` is in no key, so a new fit retrains nothing.
     pretrained = pretrain(f"{name}/hero/pretrain", hero, pretraining, corpus.eval, after=[outlook])
-    midtrained = midtrain(f"{name}/hero/midtrain", pretrained, midtraining)
+    has_midtraining = hero.pretrain_steps < hero.steps
+    midtrained = midtrain(f"{name}/hero/midtrain", pretrained, midtraining) if has_midtraining else pretrained
 
     # Evaluate it before and after midtraining, hear what it writes, and export it.
-    models: dict[str, ExecutorStep | OpenModel] = {"pretrain": pretrained, "midtrain": midtrained}
+    models: dict[str, ExecutorStep | OpenModel] = {"pretrain": pretrained}
+    models |= {"midtrain": midtrained} if has_midtraining else {}
     models |= open_models(options.beside)
     scores = evaluate(f"{name}/evaluate", models, corpus.all_eval, context=options.eval_context)
     written = sample(f"{name}/samples", midtrained)
@@ -164,7 +166,7 @@ def declare(options: Options, /, **changes: Any) -> Voyage:
         forecast=outlook,
         evaluation=scores,
         samples=written,
-        mixtures=[pretraining, midtraining],
+        mixtures=[pretraining, midtraining] if has_midtraining else [pretraining],
         composition=composition(f"{name}/composition", corpus),
     )
     return Voyage(

@@ -3,11 +3,14 @@
 import re
 from collections import Counter
 
+from data_browser.charts import lines_chart
 from data_browser.findings import downloads, views_of
 from data_browser.states import ACTIVE, cpu_hours, state_of
-from data_browser.store import ConfinedStore, NotFound
+from data_browser.store import UNREADABLE, ConfinedStore, NotFound
 from data_browser.visit import Shown, Visit
 from marin import MarinError
+from marin.drawing.vega import Spec
+from marin.evaluate.scores import SCORES_FILE, read_scores
 from marin.executor import Attempt, Entry, Launch
 from marin.executor.config.differences import flatten
 from marin.executor.planning.keys import explain, without_secrets
@@ -81,11 +84,24 @@ def _started(visit: Visit, entry: Entry) -> Shown:
         "content": None if stored.gone else stored.content,
         "own_views": views_of(stored.content.manifest) if entry.result and not stored.gone else [],
         "downloads": downloads(visit, stored),
+        "by_position": _position_chart(store, stored),
         "comparisons": [] if stored.gone or visit.audience.published else _comparisons(store, stored, earlier),
         "log": _log(visit, entry) if visit.audience.logs else None,
         "most_rows": MOST_ROWS,
         "live": state_of(last) in (*ACTIVE, "silent") or any(launch.status == "running" for launch, _ in launches[-1:]),
     }
+
+
+def _position_chart(store: ConfinedStore, attempt: Attempt) -> Spec | None:
+    """For an evaluate step that was asked for the loss by position."""
+    if attempt.gone or attempt.status != "done" or SCORES_FILE not in attempt.content.manifest:
+        return None
+    try:
+        models = read_scores(store.output_of(attempt))
+    except UNREADABLE:  # a user's step may have a file of that name
+        return None
+    lines = {label: [(span.last, span.loss) for span in scores.by_position] for label, scores in models.items()}
+    return lines_chart(lines, "position", "Loss", log_x=True) if any(lines.values()) else None
 
 
 def _identity(visit: Visit, attempt: Attempt) -> Shown:

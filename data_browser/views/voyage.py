@@ -126,6 +126,8 @@ def _judged(subject: LaunchedRun, run: Run | None, forecast: Forecast | None) ->
         }
         training = {"Training loss": [(row.tokens, row.loss) for row in run.metrics]}
         drawn["training"] = lines_chart(training, "tokens", "Training loss")
+        if rates := [(row.tokens, row.lr) for row in run.metrics if row.lr is not None]:
+            drawn["rate"] = lines_chart({"Learning rate": rates}, "tokens", "Learning rate")
         if losses:
             drawn["domains"] = lines_chart(losses, "tokens", "Held-out loss")
     if forecast:

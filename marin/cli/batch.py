@@ -18,7 +18,7 @@ def batch(arguments: argparse.Namespace) -> int:
     """Print the documents of one step's batch, to see what lies behind a loss spike."""
     from marin.data.mixing.provenance import trace_sequences
     from marin.data.mixing.sequences import Sequences
-    from marin.train.config import sequences_of
+    from marin.train.config import sequences_of, shuffle_seed
     from marin.train.runs import training_record
 
     record = training_record(open_store(arguments), arguments.name)
@@ -30,7 +30,8 @@ def batch(arguments: argparse.Namespace) -> int:
 
     legs = record.legs_with_data()
     phases = [(leg.sequence, leg.mixture, leg.context) for leg in legs]
-    sequences = Sequences(phases, seed=config["seed"], share=config["data_share"])
+    seed = shuffle_seed(config["seed"], config.get("phase", 0))
+    sequences = Sequences(phases, seed=seed, share=config["data_share"])
     indices = sequences_of(legs, arguments.step)[: arguments.limit]
     traced = trace_sequences(sequences, indices, record.resolve(record.tokenizer))
     if arguments.json:

@@ -1,4 +1,4 @@
-"""`marin generate`: continue a prompt with a run's checkpoint or an export."""
+"""`marin generate`: continue a prompt with any model."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     from marin.executor import Store
 
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed")
+_FOLDER_KINDS = {"ExportConfig": "export", "AverageConfig": "average", "FetchConfig": "open model"}
 _REORDERING = {"LRE", "RLE", "PDF", "LRO", "RLO", "LRI", "RLI", "FSI", "PDI"}  # Unicode's bidirectional controls
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "generate", generate, lists=True)
-    parser.add_argument("source", metavar="RUN", help="a run such as local/hero, an export step, or an export's folder")
+    parser.add_argument("source", metavar="RUN", help="a run such as local/hero, any other model's name, or its folder")
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", default="", help="left out, the model starts a document")
     parser.add_argument("--step", type=int, help="of the run's checkpoint (default: its latest)")
     parser.add_argument("--max_tokens", type=int, help="stop here, unless the document ends first (default: 48)")
@@ -35,7 +36,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    """Continue a prompt with a run's checkpoint, or with an export.
+    """Continue a prompt with a run's checkpoint, an average, an export or an open model.
 
     The run may be still training. The same seed gives the same text.
     """
@@ -78,35 +79,40 @@ def _note(text: str) -> None:
 
 
 def _load(arguments: argparse.Namespace) -> TextModel:
-    from marin.evaluate.exports.loading import CONFIG_FILE, load_export
+    from marin.evaluate.exports.loading import CONFIG_FILE, load_folder
 
     source = arguments.source
     if "://" in source or source.startswith(("/", ".", "~")) or os.path.isfile(os.path.join(source, CONFIG_FILE)):
         folder = source
-    elif not (folder := _export_named(store := open_store(arguments), source)):
+    elif not (folder := _folder_named(store := open_store(arguments), source)):
         return _load_run(store, arguments)
     if arguments.step is not None:
-        raise MarinError("An export holds one checkpoint. Drop --step, or name the run.")
-    return load_export(folder, parts=_classes_in(arguments.parts))
+        raise MarinError(
+            "An export holds one checkpoint, and so does an average or an open model. Drop --step, or name the run."
+        )
+    return load_folder(folder, parts=_classes_in(arguments.parts))
 
 
-def _export_named(store: Store, name: str) -> str | None:
-    """The folder of the export step `name`, or None if no export has that name."""
-    from marin.evaluate.exports.config import ExportConfig
+def _folder_named(store: Store, name: str) -> str | None:
+    """The folder of the export, average or open model `name`, or None if none has that name."""
     from marin.executor.upkeep.catalog import find, shown_attempt
 
-    try:
-        entry = find(store, name)
-    except MarinError:
-        return None
-    config = shown_attempt(entry).start.identity["config"]
-    if not isinstance(config, dict) or config.get("$class") != ExportConfig.__name__:
-        return None
-    if entry.result is None or entry.result.gone:
-        raise MarinError(f"The export {name} is unfinished or deleted. Run its experiment again, or name the run.")
-    if problems := entry.result.damage():
-        raise MarinError(f"The export {name} is damaged: {problems[0]}. Launch with --rerun {name}, or name the run.")
-    return entry.result.url
+    for step in (name, f"{name.rstrip('/')}/fetch"):
+        try:
+            entry = find(store, step)
+        except MarinError:
+            continue
+        config = shown_attempt(entry).start.identity["config"]
+        if not isinstance(config, dict) or not (kind := _FOLDER_KINDS.get(config.get("$class", ""))):
+            return None
+        if entry.result is None or entry.result.gone:
+            raise MarinError(f"The {kind} {name} is unfinished or deleted. Run its experiment again, or name the run.")
+        if problems := entry.result.damage():
+            raise MarinError(
+                f"The {kind} {name} is damaged: {problems[0]}. Launch with --rerun {step}, or name the run."
+            )
+        return entry.result.url
+    return None
 
 
 def _load_run(store: Store, arguments: argparse.Namespace) -> TextModel:

@@ -4,12 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from marin import Input, MarinError, unhashed
+from marin import Input, MarinError, added, unhashed
 from marin.data.tasks.eval_sets import EvalSet
 from marin.model.levanter.declared import AnyModel
 from marin.train import Operation
 
 MOST_TOKENS = 100_000
+# An open model is scored at no more than this unless `context` asks. Some take 128k tokens, whose attention and logits
+# would not fit in memory.
+OPEN_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class EvaluateConfig:
     subjects: tuple[Subject, ...]
     sets: dict[str, EvalSet]
     operation: Operation = unhashed(Operation())
+    by_position: bool = added(False)
 
 
 @dataclass(frozen=True)

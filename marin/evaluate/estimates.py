@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from marin.evaluate.scores import Mean, SetScore, TaskScore
+from marin.evaluate.scores import Mean, PositionLoss, SetScore, TaskScore
 
 DOCUMENT = np.dtype([("nats", "f8"), ("end_nats", "f8"), ("tokens", "i8"), ("bytes", "i8")])
 # One row for each choice, in the order of the items. `likeliest`: each of its tokens was the model's first guess.
+POSITION = np.dtype([("nats", "f8"), ("tokens", "i8")])
 CHOICE = np.dtype(
     [
         ("item", "i8"),
@@ -73,6 +74,17 @@ def set_score(documents: np.ndarray, seen: np.ndarray | None = None) -> SetScore
         return score
     unseen = set_score(documents[~seen]) if documents["tokens"][~seen].any() else None
     return dataclasses.replace(score, overlapping=int(seen.sum()), unseen=unseen)
+
+
+def position_losses(positions: np.ndarray) -> list[PositionLoss]:
+    """In spans that end at 1, 2, 4, 8 and so on. A span that no document reaches is left out."""
+    ends = [min(2**power, len(positions)) for power in range((len(positions) - 1).bit_length() + 1)]
+    spans = ((start, end, positions[start:end]) for start, end in zip([0, *ends], ends, strict=False))
+    return [
+        PositionLoss(start + 1, end, tokens, float(rows["nats"].sum()) / tokens)
+        for start, end, rows in spans
+        if (tokens := int(rows["tokens"].sum()))
+    ]
 
 
 def task_score(choices: np.ndarray, shots: int, seen: np.ndarray | None = None) -> TaskScore:

@@ -12,7 +12,7 @@ from marin import Input
 from marin.data.stored.shards import list_shards, read_stats
 from marin.data.tasks.step import Prompt, read_prompts
 from marin.data.tokens.encoder import Encoder
-from marin.evaluate.estimates import CHOICE, DOCUMENT
+from marin.evaluate.estimates import CHOICE, DOCUMENT, POSITION
 from marin.evaluate.windows import Window, choice_windows, document_windows, pack, shared_start
 from marin.model.network import Network
 from marin.train.scoring import first_guesses, rows_per_call, target_losses
@@ -31,8 +31,12 @@ class Scorer:
     context: int
     progress: Callable[[float], None]
 
-    def documents(self, text: Input) -> np.ndarray:
-        """A `DOCUMENT` row for each document of a text. Only one shard's tokens are in memory at a time."""
+    def documents(self, text: Input) -> tuple[np.ndarray, np.ndarray]:
+        """A `DOCUMENT` row for each document of a text, and a `POSITION` row for each place in the context.
+
+        Only one shard's tokens are in memory at a time.
+        """
+        positions = np.zeros(self.context, POSITION)
         rows = np.zeros(read_stats(text)["documents"], DOCUMENT)
         nats, end_nats, tokens = rows["nats"], rows["end_nats"], rows["tokens"]
         size, finished = read_stats(text)["bytes"], 0.0
@@ -54,9 +58,11 @@ class Scorer:
                 if window.is_last:
                     end_nats[window.row], found = found[-1], found[:-1]
                 nats[window.row] += found.sum()
+                positions["nats"][: len(found)] += found
+                positions["tokens"][: len(found)] += 1
                 finished += window.scored * rows["bytes"][window.row] / (tokens[window.row] + 1)
             self.progress(min(finished / size, 1))
-        return rows
+        return rows, positions
 
     def choices(self, prompts: Input) -> np.ndarray:
         """A `CHOICE` row for each choice of each item of a task."""

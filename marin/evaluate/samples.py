@@ -56,7 +56,7 @@ def sample(
         check_prompt(prompt)
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
     model = model_of(run, step)
-    operation = model.training.operation if model.training else Operation()
+    operation = model.operation
     config = SampleConfig(model.shape, model.weights, model.tokenizer, tuple(prompts), sampling, operation)
     watchdog = operation.watchdog_seconds and operation.watchdog_seconds + SLOW_SECONDS
     return ExecutorStep(name, write_samples, config, resources=operation.resources, version="1", watchdog=watchdog)

@@ -26,6 +26,16 @@ class Mean:
     bits_per_byte_se: float | None
 
 
+@dataclass(frozen=True)
+class PositionLoss:
+    """The loss on the `tokens` that were predicted from `first` to `last` earlier tokens of their document."""
+
+    first: int
+    last: int
+    tokens: int
+    loss: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class SetScore(Mean):
     """The scores on a text.
@@ -40,6 +50,7 @@ class SetScore(Mean):
     overlapping: int | None = None  # None: the set was kept out of the training text, or not searched for
     unseen: SetScore | None = None
     lossy: bool = False  # the tokenizer loses some of the text, which flatters bits per byte
+    by_position: list[PositionLoss] | None = None  # if `evaluate` was asked for it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +96,18 @@ class Scores:
     def bits_per_byte(self) -> float:
         return self.macro.bits_per_byte if self.macro else math.nan
 
+    @property
+    def by_position(self) -> list[PositionLoss]:
+        """Over all the texts, with every token weighing the same. It is empty unless `evaluate` was asked for it."""
+        spans: dict[tuple[int, int], list[PositionLoss]] = {}
+        for span in (span for score in self.sets.values() for span in score.by_position or ()):
+            spans.setdefault((span.first, span.last), []).append(span)
+        return [
+            PositionLoss(*ends, tokens, sum(span.loss * span.tokens for span in same) / tokens)
+            for ends, same in sorted(spans.items())
+            if (tokens := sum(span.tokens for span in same))
+        ]
+
 
 def write_scores(folder: UPath, scores: Mapping[str, Scores]) -> None:
     write_stored(folder / SCORES_FILE, {"models": {label: asdict(row) for label, row in scores.items()}})
@@ -104,4 +127,6 @@ def _scores(row: dict[str, Any]) -> Scores:
 
 
 def _score[T](kind: type[T], row: dict[str, Any]) -> T:
+    if positions := row.get("by_position"):
+        row = row | {"by_position": [PositionLoss(**each) for each in positions]}
     return kind(**row | {"unseen": row["unseen"] and kind(**row["unseen"])})

@@ -16,7 +16,7 @@ from marin.data.tasks.step import log_first, read_prompts, read_shape
 from marin.data.tokens.encoder import Encoder, load_encoder
 from marin.data.tokens.tokenizer import TOKENIZER, read_tokenizer
 from marin.evaluate.config import EvaluateConfig, Subject
-from marin.evaluate.estimates import macro_mean, micro_mean, set_score, task_score
+from marin.evaluate.estimates import macro_mean, micro_mean, position_losses, set_score, task_score
 from marin.evaluate.likelihood import Scorer
 from marin.evaluate.scores import Scores, write_scores
 from marin.train.checkpoints.state import load_model
@@ -24,7 +24,7 @@ from marin.train.config import SLOW_SECONDS
 from marin.train.devices import join_ranks, model_mesh
 from marin.train.sizing.start import sound_kernels
 
-ROWS_FILE = "rows.npy"
+ROWS_FILE, POSITIONS_FILE = "rows.npy", "positions.npy"
 
 
 def part_name(number: int, name: str) -> str:
@@ -55,7 +55,7 @@ def _score_subject(number: int, subject: Subject, config: EvaluateConfig, ctx: C
                 continue
             ctx.allow(SLOW_SECONDS)  # a cloze task compiles again
             scorer = Scorer(model, _encoder(subject, given), subject.context, progress)
-            rows = scorer.choices(given.data) if given.is_task else scorer.documents(given.data)
+            rows, positions = (scorer.choices(given.data), None) if given.is_task else scorer.documents(given.data)
             if not given.is_task and not rows["tokens"].any():
                 raise MarinError(f"The set {name} is empty under the tokenizer of {subject.label}. Leave it out.")
             if not np.isfinite(rows["nats"]).all():
@@ -63,6 +63,8 @@ def _score_subject(number: int, subject: Subject, config: EvaluateConfig, ctx: C
             with ctx.part(part_name(number, name)) as folder:
                 if ctx.rank == 0:
                     write_array(folder / ROWS_FILE, rows)
+                    if config.by_position and positions is not None:
+                        write_array(folder / POSITIONS_FILE, positions)
 
 
 def _encoder(subject: Subject, given: EvalSet) -> Encoder:
@@ -85,6 +87,9 @@ def _summary(number: int, subject: Subject, config: EvaluateConfig, ctx: Context
         else:
             sets[name] = set_score(rows, seen)
             documents.append(rows)
+            if config.by_position:
+                positions = read_array(ctx.parts[part_name(number, name)] / POSITIONS_FILE)
+                sets[name] = dataclasses.replace(sets[name], by_position=position_losses(positions))
             if _encoder(subject, given).loses_text(list_shards(given.data)[0]):
                 ctx.warn(f"The tokenizer of {subject.label} loses some of {name}, which flatters its bits per byte.")
                 sets[name] = dataclasses.replace(sets[name], lossy=True)

@@ -10,14 +10,10 @@ from marin.data import Source, Task
 from marin.data.spec import check_set_name
 from marin.data.tasks.eval_sets import EvalSet, eval_set
 from marin.data.tokens.tokenizer import corrected_for_special_tokens
-from marin.evaluate.config import EvaluateConfig, Subject
+from marin.evaluate.config import OPEN_CONTEXT, EvaluateConfig, Subject
 from marin.train import Operation
 from marin.train.config import SLOW_SECONDS
-from marin.train.models import Model, ModelLike, model_of
-
-# An open model is scored at no more than this unless `context` asks. Some take 128k tokens, whose attention and logits
-# would not fit in memory.
-OPEN_CONTEXT = 4096
+from marin.train.models import Model, ModelLike, at_context, model_of
 
 
 @corrected_for_special_tokens(lambda config: [subject.tokenizer for subject in config.subjects])
@@ -35,11 +31,14 @@ def evaluate(
     *,
     context: int | None = None,
     operation: Operation | None = None,
+    by_position: bool = False,
 ) -> ExecutorStep:
     """A step that scores each of `models` on each of `sets`, for `read_scores`.
 
-    A model is a training step (its last checkpoint), a `checkpoint(run, step)` or an `open_model`. Without `context`
-    each is read at its own. Without `operation` the step uses the machines of the run that trains on the most.
+    A model is a training step (its last checkpoint), a `checkpoint(run, step)`, an average, an export or an
+    `open_model`. Without `context` each is read at its own. Without `operation` the step uses the machines of the run
+    that trains on the most. `by_position` adds each text's loss by the position in the context, and lets `context`
+    exceed a model's own, which shows how it fares beyond what it trained on.
     """
     for what, given, example in (("models", models, '{"hero": run}'), ("sets", sets, "corpus.all_eval")):
         if not isinstance(given, Mapping) or not given or not all(isinstance(key, str) for key in given):
@@ -49,19 +48,21 @@ def evaluate(
     for key in sets:
         check_set_name(key)
     handles = {label: model_of(given) for label, given in models.items()}
-    subjects = tuple(_subject(name, label, model, context) for label, model in handles.items())
+    subjects = tuple(_subject(name, label, model, context, by_position) for label, model in handles.items())
     if operation is None:
-        runs = [model.training.operation for model in handles.values() if model.training]
+        runs = [model.operation for model in handles.values() if not model.is_open]
         operation = max(reversed(runs), key=lambda run: (run.resources.total_gpus, run.devices), default=Operation())
-    config = EvaluateConfig(subjects, {key: eval_set(f"{name}/{key}", given) for key, given in sets.items()}, operation)
+    declared = {key: eval_set(f"{name}/{key}", given) for key, given in sets.items()}
+    config = EvaluateConfig(subjects, declared, operation, by_position)
     return ExecutorStep(
         name, score_models, config, resources=operation.resources, version="2", watchdog=operation.watchdog_seconds
     )
 
 
-def _subject(name: str, label: str, model: Model, context: int | None) -> Subject:
-    longest, is_open = model.shape.context, model.training is None
+def _subject(name: str, label: str, model: Model, context: int | None, may_exceed: bool) -> Subject:
+    longest, is_open = model.shape.context, model.is_open
     context = context or (min(longest, OPEN_CONTEXT) if is_open else longest)
-    if context > longest:
+    if context > longest and not may_exceed:
         raise MarinError(f"{name}: {label} reads at most {longest} tokens. Lower the context to that.")
-    return Subject(label, model.shape, model.weights, model.tokenizer, context, is_open)
+    shape = at_context(model.shape, context) if context > longest else model.shape
+    return Subject(label, shape, model.weights, model.tokenizer, context, is_open)

@@ -1,6 +1,8 @@
 """Any `Optimizer` as the training step uses it: on the run's schedule, with clipping, for any tree of weights."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -9,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from marin.errors import MarinError
+from marin.model.applied_rate import applied_rate
 from marin.model.optimizer import build_optimizer, gradient_norm
 from marin.model.optimizer_config import AdamW, Optimizer, OptimizerConfig
 from marin.model.parameters import Group, list_parameters
 from marin.model.parts import require_comparable
+from marin.model.schedules import Course, Linear, Schedule
 from marin.model.transformer import Transformer
 
 # These fields are inputs of the compiled step, so that runs that differ in them share it. A user's class, a subclass
@@ -23,34 +28,53 @@ _TRACED: dict[type, tuple[str, ...]] = {
     OptimizerConfig: ("lr", "adam_lr", "eps"),
     AdamW: ("lr", "eps", "weight_decay"),
 }
+_COURSE = 5  # how many numbers describe a schedule
 
 
 class RunOptimizer(eqx.Module):
     """Pass it to `jit` as an ordinary argument. Its state holds no setting, so a run can continue under others."""
 
     fixed: Optimizer = eqx.field(static=True)  # with stand-ins for what `numbers` holds
-    warmup_steps: Array
-    numbers: Array  # the schedule's three slopes, then the traced fields
+    decay_after: Array
+    numbers: Array  # the schedule's course, then the traced fields
+    table: Array | None  # each update's share of the peak rate, if the schedule is a function
 
     @classmethod
-    def of(cls, optimizer: Optimizer, steps: int) -> Self:
+    def of(cls, optimizer: Optimizer, steps: int, schedule: Schedule = Linear()) -> Self:  # noqa: B008
         """The optimizer of a run of `steps` updates, over all of its phases."""
         require_comparable(optimizer)  # a subclass's `__post_init__` may not have called ours
-        warmup = max(1, round(optimizer.warmup * steps))
-        traced = _TRACED.get(type(optimizer), ())
-        slopes = [1 / warmup, 1 / max(1, steps - warmup), 1 - optimizer.final_ratio]
-        numbers: Any = np.array([*slopes, *(getattr(optimizer, name) for name in traced)], np.float32)
+        course, traced = Course.of(schedule, optimizer, steps), _TRACED.get(type(optimizer), ())
+        shape = [1 / course.warmup_steps, 1 / course.decay_steps, course.height, course.depth, course.is_cosine]
+        numbers: Any = np.array([*shape, *(getattr(optimizer, name) for name in traced)], np.float32)
+        table: Any = np.array([*map(course.share, range(1, steps + 1))], np.float32) if course.function else None
         fixed = _with(optimizer, dict.fromkeys((*traced, "warmup", "final_ratio"), 0.0)) if traced else optimizer
-        return cls(fixed, np.array(warmup, np.int32), numbers)  # type: ignore[arg-type]
+        return cls(fixed, np.array(course.decay_after, np.int32), numbers, table)  # type: ignore[arg-type]
 
     def share(self, step: Any) -> Array:
         """The share of the peak rate for an update, counted from 0."""
-        rise, fall, depth = self.numbers[:3]
-        decayed = jnp.clip((step + 1 - self.warmup_steps) * fall, 0, 1)
-        return jnp.minimum((step + 1) * rise, 1 - depth * decayed)
+        if self.table is not None:
+            return jnp.asarray(self.table).at[jnp.asarray(step, jnp.int32)].get(mode="clip")
+        rise, fall, height, depth, is_cosine = self.numbers[:_COURSE]
+        decayed = jnp.clip((step + 1 - self.decay_after) * fall, 0, 1)
+        decayed = jnp.where(is_cosine, (1 - jnp.cos(jnp.pi * decayed)) / 2, decayed)
+        return jnp.minimum((step + 1) * rise, height - depth * decayed)
 
     def rate(self, step: Any) -> Array:
         return self._settings.lr * self.share(step)
+
+    def applied_rate(self, step: Any, gradients: Any, state: Any, model: Any) -> Array:
+        """The rate at which `update` moves the model's matrices. It is NaN if a user's optimizer hides that."""
+        if self._is_recipe or type(self.fixed).build is AdamW.build:
+            return self.rate(step)
+        matrices = [name for name, group in parameter_groups(model).items() if group == Group.MUONH]
+
+        def follow(optimizer: Self, *arguments: Any) -> Array:
+            build = functools.partial(optimizer._transformation, model)
+            return applied_rate(build, optimizer.rate, arguments, matrices)
+
+        if jax.sharding.get_abstract_mesh().are_all_axes_explicit:
+            follow = jax.sharding.auto_axes(follow, out_sharding=PartitionSpec())
+        return follow(self, _trained(gradients), state, _trained(model))
 
     @jax.named_scope("optimizer")
     def gradient_norm(self, gradients: Any) -> Array:
@@ -92,11 +116,11 @@ class RunOptimizer(eqx.Module):
 
     @property
     def _settings(self) -> Any:
-        return _with(self.fixed, dict(zip(_TRACED.get(type(self.fixed), ()), self.numbers[3:], strict=True)))
+        return _with(self.fixed, dict(zip(_TRACED.get(type(self.fixed), ()), self.numbers[_COURSE:], strict=True)))
 
-    def _transformation(self, model: Any) -> optax.GradientTransformation:
+    def _transformation(self, model: Any, rate: Callable[[Any], Array] | None = None) -> optax.GradientTransformation:
         groups = {name: group for name, group in parameter_groups(model).items() if group != Group.BALANCING}
-        built = self._settings.build(self.rate, groups)
+        built = self._settings.build(rate or self.rate, groups)
         if not isinstance(built, optax.GradientTransformation):
             raise MarinError(
                 f"{type(self.fixed).__name__}.build returned a {type(built).__name__}. "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
     from upath import UPath
 
+CONFIG_FILE = "config.json"
+OWN_LAYOUT = "marin"  # its `model_type`, if the tensors are not in Hugging Face's layout
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -24,6 +27,7 @@ _FLOATS = {"F64": ("float64", 8), "F32": ("float32", 4), "F16": ("float16", 2), 
 class _Entry:
     file: UPath
     dtype: str
+    shape: tuple[int, ...]
     start: int
     end: int
 
@@ -46,19 +50,24 @@ def _read(file: UPath, start: int, end: int) -> bytes:
 
 class TensorFiles:
     def __init__(self, folder: UPath) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._entries: dict[str, _Entry] = {}
-        index = folder / INDEX_FILE
-        for name in shard_names(index) if index.exists() else [SINGLE_FILE]:
+        def entries_of(name: str) -> dict[str, _Entry]:
             try:
-                self._add(folder / name)
+                return self._header(folder / name)
             except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise MarinError(
                     f"{name} is missing, cut short or no safetensors file ({error}). Download it again; "
                     "in a git clone, run `git lfs pull`."
                 ) from None
 
-    def _add(self, file: UPath) -> None:
+        index = folder / INDEX_FILE
+        with ThreadPoolExecutor(32) as pool:  # a large model has a thousand files
+            headers = list(pool.map(entries_of, shard_names(index) if index.exists() else [SINGLE_FILE]))
+        self._entries = {name: entry for header in headers for name, entry in header.items()}
+        self.shapes = {name: entry.shape for name, entry in self._entries.items()}
+
+    @staticmethod
+    def _header(file: UPath) -> dict[str, _Entry]:
+        entries = {}
         size, length = file.fs.size(file.path), int.from_bytes(_read(file, 0, 8), "little")
         if length > min(size - 8, _MOST_HEADER_BYTES):
             raise ValueError("it has no header")
@@ -70,8 +79,8 @@ class TensorFiles:
                     width and end - start != width * math.prod(entry["shape"])
                 ):
                     raise ValueError(f"{name} is not whole")
-                self.shapes[name] = tuple(entry["shape"])
-                self._entries[name] = _Entry(file, entry["dtype"], start, end)
+                entries[name] = _Entry(file, entry["dtype"], tuple(entry["shape"]), start, end)
+        return entries
 
     def dtype(self, name: str) -> np.dtype:
         import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)

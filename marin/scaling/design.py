@@ -17,6 +17,7 @@ from marin.errors import MarinError
 from marin.executor.options import suggestion
 from marin.model import LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig, recipe_shape
 from marin.model.optimizer_config import sized_optimizer
+from marin.model.schedules import Linear, Schedule
 from marin.scaling.vocabulary import head_share, vocabulary_warning
 from marin.train import Operation, RunSpec
 from marin.train.config import EVALUATIONS, training_flops
@@ -63,6 +64,8 @@ class Design:
     optimizer: Optimizer | None = None  # in place of the recipe's
     objective: Objective | None = None  # in place of the next-token loss
     tuning: Mapping[str, Any] = field(default_factory=dict)  # fields of the optimizer that every run is given
+    schedule: Schedule = field(default_factory=Linear)  # of every run's learning rate
+    pretrain_share: float = RunSpec.pretrain_share  # of every run. With 1 there is no midtraining
 
     def __post_init__(self) -> None:
         for name in ("tokens_per_param", "lr_scale", "batch_scale"):
@@ -125,11 +128,14 @@ class Design:
         return ladder / (ladder + self.hero_run.total_flops)
 
     def demand(self, phase: str) -> dict[str, Any]:
-        """How many tokens the runs need from a phase's mixture, as keyword arguments for `mix`."""
+        """How many tokens the runs need from a phase's mixture, as keyword arguments for `mix`.
+
+        A design without midtraining never reads that phase's mixture, and sizes it like the first.
+        """
 
         def tokens(run: RunSpec) -> int:
             first = run.tokens_at(run.pretrain_steps)
-            return first if phase == "pretrain" else run.total_tokens - first
+            return first if phase == "pretrain" else run.total_tokens - first or first
 
         hero = self.hero_run
         shortest = min(map(tokens, [hero, *self.rung_runs]))
@@ -267,6 +273,8 @@ class Design:
             objective=self.objective,
             batch=batch,
             steps=steps,
+            schedule=self.schedule,
+            pretrain_share=self.pretrain_share,
             seed=self.seed,
             eval_tokens=self.eval_tokens,
             operation=operation.fitted_to(batch),

@@ -91,11 +91,13 @@ def check_backtest(fitted: Fit, max_error: float) -> None:
 def ladder(
     name: str, runs: Iterable[RunSpec], pretraining: Mixture, midtraining: Mixture, eval_sets: Mapping[str, Input]
 ) -> dict[str, ExecutorStep]:
-    """`<name>/rung<N>/pretrain` and `/midtrain` for each run. Returns the midtraining steps by rung, for `fit`."""
+    """`<name>/rung<N>/pretrain` and `/midtrain` for each run. Returns each rung's last step, for `fit`."""
     rungs = {}
     for number, run in enumerate(runs, start=1):
-        pretrained = pretrain(f"{name}/rung{number}/pretrain", run, pretraining, eval_sets)
-        rungs[f"rung{number}"] = midtrain(f"{name}/rung{number}/midtrain", pretrained, midtraining)
+        last = pretrain(f"{name}/rung{number}/pretrain", run, pretraining, eval_sets)
+        if run.pretrain_steps < run.steps:
+            last = midtrain(f"{name}/rung{number}/midtrain", last, midtraining)
+        rungs[f"rung{number}"] = last
     return rungs
 
 

@@ -1,19 +1,26 @@
-"""Pretraining, midtraining and forks."""
+"""Runs and their phases, forks and cooldowns, and the models that they make."""
 
+from marin.model.schedules import WSD, Cosine, Linear
+from marin.train.averages import average
 from marin.train.cards import Card, card_named
-from marin.train.config import Checkpoints, Operation, RunSpec, Tracking
+from marin.train.config import BatchRamp, Checkpoints, Operation, RunSpec, Tracking
 from marin.train.history import Evaluation, Join, Metric, Run, Speed
+from marin.train.models import checkpoint
 from marin.train.open_models import OpenModel, open_model
 from marin.train.preflight import check_fit, preflight
 from marin.train.rehearsal.action import rehearse
 from marin.train.runs import read_run, read_runs
-from marin.train.steps import checkpoint, fork, midtrain, pretrain
+from marin.train.steps import cooldown, fork, midtrain, pretrain, train
 
 __all__ = [
+    "WSD",
+    "BatchRamp",
     "Card",
     "Checkpoints",
+    "Cosine",
     "Evaluation",
     "Join",
+    "Linear",
     "Metric",
     "OpenModel",
     "Operation",
@@ -21,9 +28,11 @@ __all__ = [
     "RunSpec",
     "Speed",
     "Tracking",
+    "average",
     "card_named",
     "check_fit",
     "checkpoint",
+    "cooldown",
     "fork",
     "midtrain",
     "open_model",
@@ -32,4 +41,5 @@ __all__ = [
     "read_run",
     "read_runs",
     "rehearse",
+    "train",
 ]

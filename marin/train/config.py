@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from marin import Input, Resources, added, unhashed
-from marin.basics.number_checks import is_count
+from marin.basics.number_checks import is_count, is_number
 from marin.data import Mixture
 from marin.errors import MarinError
 from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig
 from marin.model.parts import check_statements
+from marin.model.schedules import Cooling, Linear, Schedule, check_schedule
 from marin.train.cards import card_named
 
 EVALUATIONS = 20
@@ -98,6 +100,18 @@ class Operation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BatchRamp:
+    """The batch begins at `start` sequences, and doubles at even intervals over the first `share` of the updates."""
+
+    start: int
+    share: float = 0.1
+
+    def __post_init__(self) -> None:
+        _require(is_count(self.start), "batch_ramp.start", self.start, "a whole number above 0")
+        _require(is_number(self.share) and 0 < self.share < 1, "batch_ramp.share", self.share, "above 0 and below 1")
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunSpec:
     """A whole run: one schedule that spans pretraining and midtraining."""
 
@@ -111,6 +125,8 @@ class RunSpec:
     eval_tokens: int = 2**20  # tokens of each held-out set that are scored, at every 5% of the run
     may_diverge: bool = added(False)  # if so, a loss that is not finite ends the run without failing the step
     objective: Objective | None = added(None)  # in place of the next-token loss
+    schedule: Schedule = added(Linear())  # of the learning rate
+    batch_ramp: BatchRamp | None = added(None)  # smaller batches at first
     operation: Operation = unhashed(Operation())
 
     def __post_init__(self) -> None:
@@ -127,12 +143,36 @@ class RunSpec:
             check_statements("objective", self.objective, self.model)
         for name in ("batch", "eval_tokens"):
             _require(is_count(getattr(self, name)), name, getattr(self, name), "a whole number above 0")
-        _require(is_count(self.steps, EVALUATIONS), "steps", self.steps, f"{EVALUATIONS} or more, one for each 5%")
+        check_schedule(self.schedule)
+        is_long = is_count(self.steps, EVALUATIONS) or isinstance(self.schedule, Cooling)
+        _require(is_long, "steps", self.steps, f"{EVALUATIONS} or more, one for each 5%")
         _require(is_count(self.seed, 0) and self.seed < 2**32, "seed", self.seed, "a whole number from 0 to 2^32 - 1")
         _require(0 < self.data_share <= 1, "data_share", self.data_share, "above 0 and at most 1")
         _require(0.05 <= self.pretrain_share <= 1, "pretrain_share", self.pretrain_share, "from 0.05 to 1")
         devices = self.operation.devices
         _require(self.batch % devices == 0, "batch", self.batch, f"a multiple of its {devices} devices, or use fewer")
+        if self.batch_ramp is not None:
+            self._check_ramp(self.batch_ramp)
+
+    def _check_ramp(self, ramp: BatchRamp) -> None:
+        _require(isinstance(ramp, BatchRamp), "batch_ramp", ramp, "a BatchRamp(start=, share=), or None")
+        devices = self.operation.devices
+        fits = ramp.start < self.batch and ramp.start % devices == 0
+        _require(fits, "batch_ramp.start", ramp.start, f"a multiple of its {devices} devices, below {self.batch}")
+        begins = [*(step for step, _ in self.batches), self.pretrain_steps]
+        wanted = f"long enough to give each of its {len(begins) - 2} batch sizes an update, and below pretrain_share"
+        _require(begins == sorted(set(begins)), "batch_ramp.share", ramp.share, wanted)
+
+    @property
+    def batches(self) -> list[tuple[int, int]]:
+        """Each size of batch, in order: after how many updates it begins, and its sequences."""
+        if (ramp := self.batch_ramp) is None:
+            return [(0, self.batch)]
+        doublings = math.ceil(math.log2(self.batch / ramp.start))
+        return [
+            (round(ramp.share * self.steps * count / doublings), min(self.batch, ramp.start * 2**count))
+            for count in range(doublings + 1)
+        ]
 
     @property
     def pretrain_steps(self) -> int:
@@ -161,7 +201,18 @@ class RunSpec:
 
     def tokens_at(self, step: int) -> int:
         """Tokens trained on in the first `step` updates."""
-        return step * self.batch * self.model.context
+        return _sum_until(step, [(begin, batch * self.model.context) for begin, batch in self.batches])
+
+
+def _sum_until(step: int, rates: Sequence[tuple[int, int]]) -> int:
+    """The total over the first `step` updates of an amount that changes: each pair is from when on, and how much."""
+    ends = [*(min(begin, step) for begin, _ in rates[1:]), step]
+    return sum(max(0, end - begin) * amount for (begin, amount), end in zip(rates, ends, strict=True))
+
+
+def shuffle_seed(seed: int, phase: int) -> int:
+    """A run that starts from another's model must not read that run's first batches again, in the same order."""
+    return seed + 2**32 * phase
 
 
 @dataclass(frozen=True)
@@ -171,7 +222,7 @@ class Leg:
     It begins after `step` updates, and reads its batches in order from the sequence with index `sequence`.
     """
 
-    kind: str  # "pretrain", "midtrain" or "fork"
+    kind: str  # "pretrain", "midtrain", "train", "fork", "cooldown", or "ramp" where only the batch grows
     step: int
     sequence: int
     batch: int
@@ -181,6 +232,9 @@ class Leg:
 
     def sequence_at(self, step: int) -> int:
         return self.sequence + (step - self.step) * self.batch
+
+
+BRANCHES = ("fork", "cooldown")  # the kinds of leg with which a run leaves its parent
 
 
 def leg_of(legs: tuple[Leg, ...], step: int) -> Leg:
@@ -208,7 +262,9 @@ class TrainConfig(RunSpec):
     start_step: int = 0
     start: Input | None = None
     open_weights: Input | None = added(None)  # an open model's weights, if this step starts the run from them
-    open_origin: Input | None = unhashed(None)  # names that open model, for the model card
+    own_weights: Input | None = added(None)  # the same for a model that Marin made
+    open_origin: Input | None = unhashed(None)  # names the open model that those descend from, for the model card
+    phase: int = added(0)  # how many runs of Marin's, one after another, made the model that this run started from
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -216,6 +272,28 @@ class TrainConfig(RunSpec):
         ordered = self.start_step < self.stop_step <= self.steps
         _require(ordered, "stop_step", self.stop_step, f"above {self.start_step} and at most steps ({self.steps})")
         _require((self.start is None) == (self.start_step == 0), "start", self.start, "the checkpoint of start_step")
+        devices = self.operation.devices
+        for _, batch in self.stages(self.start_step):
+            _require(batch % devices == 0, "batch", batch, f"a multiple of its {devices} devices, or use fewer")
+
+    @property
+    def first_weights(self) -> Input | None:
+        """What the step starts from, if that is a model without the state of a run."""
+        return self.open_weights or self.own_weights
+
+    def stages(self, after: int) -> list[tuple[range, int]]:
+        """The updates that the step has left to make after so many, in stretches that have one size of batch."""
+        ends = [*(min(leg.step, self.stop_step) for leg in self.legs[1:]), self.stop_step]
+        stages: list[tuple[range, int]] = []
+        for leg, end in zip(self.legs, ends, strict=True):
+            if updates := range(max(leg.step, after) + 1, end + 1):
+                first = stages.pop()[0].start if stages and stages[-1][1] == leg.batch else updates.start
+                stages.append((range(first, updates.stop), leg.batch))
+        return stages
+
+    def at_batch(self, batch: int) -> TrainConfig:
+        """The config by which one of the `stages` is compiled and sized."""
+        return dataclasses.replace(self, batch=batch, batch_ramp=None)
 
     @property
     def tokenizer(self) -> Input:
@@ -230,17 +308,12 @@ class TrainConfig(RunSpec):
 
         Checkpoints that forks need are kept too, but a config does not know of them.
         """
-        every = self.operation.checkpoints.keep_every
-        steps = {self.stop_step, *(leg.step for leg in self.legs), *(range(0, self.stop_step, every) if every else ())}
+        every, phases = self.operation.checkpoints.keep_every, (leg.step for leg in self.legs if leg.kind != "ramp")
+        steps = {self.stop_step, *phases, *(range(0, self.stop_step, every) if every else ())}
         return {step for step in steps if step > self.start_step}
 
     def tokens_at(self, step: int) -> int:
-        ends = [*(leg.step for leg in self.legs[1:]), math.inf]
-        return sum(
-            int(min(step, end) - leg.step) * leg.batch * leg.context
-            for leg, end in zip(self.legs, ends, strict=True)
-            if leg.step < step
-        )
+        return _sum_until(step, [(leg.step, leg.batch * leg.context) for leg in self.legs])
 
 
 def training_flops(model: ModelConfig | LevanterModel, objective: Objective | None) -> int:

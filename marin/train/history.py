@@ -46,7 +46,7 @@ class Metric:
     grad_norm: float
     expert_imbalance: float | None  # None for a model without routed experts
     dropped: float | None
-    lr: float
+    lr: float | None  # as applied to the matrices. None if an optimizer of the user's hides it
     figures: dict[str, float | None] = field(default_factory=dict, hash=False)  # the user's, such as "router/loss"
 
     @classmethod
@@ -68,7 +68,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Join:
-    """Where one training step took over from another's checkpoint. `kind` is "midtrain" or "fork"."""
+    """Where a run's course changed. `kind` is "midtrain", "fork", "cooldown", or "ramp" for a larger batch."""
 
     step: int
     tokens: int
@@ -92,7 +92,7 @@ class Run:
     joins: list[Join] = field(default_factory=list)
     forecast: dict[str, Any] | None = None
     metrics: list[Metric] = field(default_factory=list)
-    initial: Evaluation | None = None  # of the open model that the run began with, before any update
+    initial: Evaluation | None = None  # of the model that the run began with, before any update
     diverged_at: int | None = None
     name: str = field(default="", compare=False)
     config: dict[str, Any] = field(default_factory=dict, compare=False)

@@ -6,6 +6,8 @@ import dataclasses
 import json
 import math
 import statistics
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
 from upath import UPath
@@ -15,8 +17,9 @@ from marin.data.mixing.dataset import open_training_data
 from marin.data.stored.token_cache import read_token_documents
 from marin.errors import MarinError
 from marin.model.network import Network
+from marin.model.schedules import Cooling, Linear
 from marin.train.checkpoints.state import Checkpointer, first_state, load_state, tracking_id_of
-from marin.train.config import SLOW_SECONDS, TrainConfig, sequences_of
+from marin.train.config import SLOW_SECONDS, TrainConfig, sequences_of, shuffle_seed
 from marin.train.devices import join_ranks, model_mesh, on_any_rank
 from marin.train.history import Evaluation, Join, Metric, Run, read_history, write_history
 from marin.train.monitoring.monitor import Monitor
@@ -46,10 +49,11 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
             model_mesh(config.model, config.operation) as mesh,
             Checkpointer(config, ctx, tracking_id, committed=monitor.saved) as checkpointer,
         ):
-            config = ready_to_train(config, ctx)
-            state = load_state(config, origin, mesh) if origin else first_state(config, mesh)
+            stages = {steps: ready_to_train(config.at_batch(batch), ctx) for steps, batch in config.stages(run.step)}
+            first = next(iter(stages.values()))
+            state = load_state(first, origin, mesh) if origin else first_state(first, mesh)
             try:
-                _train(config, ctx, state, run, monitor, checkpointer)
+                _train(config, stages, ctx, state, run, monitor, checkpointer)
             except _DivergedError as error:  # every rank sees the same figures
                 checkpointer.finish()
                 if not config.may_diverge:
@@ -60,27 +64,32 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
 
 
 def _train(
-    config: TrainConfig, ctx: Context, state: TrainState, run: Run, monitor: Monitor, checkpointer: Checkpointer
+    config: TrainConfig,
+    stages: dict[range, TrainConfig],
+    ctx: Context,
+    state: TrainState,
+    run: Run,
+    monitor: Monitor,
+    checkpointer: Checkpointer,
 ) -> None:
-    phases = [(leg.sequence, leg.mixture, leg.context) for leg in config.legs]
-    dataset = open_training_data(phases=phases, seed=config.seed, share=config.data_share)
     held_out = {
         name: Windows.of(read_token_documents(documents), config.model.context).sample(config.eval_tokens)
         for name, documents in config.eval_sets.items()
     }
-    evaluation_steps = set(config.evaluation_steps)
-    if config.open_weights and run.step == 0:
+    evaluation_steps, first_step = set(config.evaluation_steps), run.step + 1
+    if config.first_weights and run.step == 0:
         run.initial = _evaluate(state.model, held_out, run, config.eval_tokens)
         ctx.allow(SLOW_SECONDS)
 
-    steps = range(run.step + 1, config.stop_step + 1)
-    with (
-        batches_of(dataset, config.batch, sequences_of(config.legs, steps.start).start) as next_batch,
-        monitor.watching(updates(config, state, next_batch)) as results,
-    ):
-        for step, (state, figures) in zip(steps, results, strict=False):
+    with closing(_updates(config, stages, ctx, state, monitor)) as results:
+        for step, state, figures in results:
             _require_finite(step, {name: figures[name] for name in ("loss", "grad_norm")})
             run.metrics.append(Metric.of(step, config.tokens_at(step), figures))
+            if run.metrics[-1].lr is None and step == first_step and config.schedule != Linear():
+                ctx.warn(
+                    f"{type(config.optimizer).__name__} does not apply the `schedule` that its build is given as it "
+                    "is, so the run may not follow its schedule or cool down. No learning rate is recorded."
+                )
             if step in evaluation_steps:
                 ctx.allow(SLOW_SECONDS)
                 run.evaluations.append(_evaluate(state.model, held_out, run, config.eval_tokens))
@@ -95,6 +104,23 @@ def _train(
     checkpointer.finish()
     if run.step < config.stop_step:
         raise Preempted
+
+
+def _updates(
+    config: TrainConfig, stages: dict[range, TrainConfig], ctx: Context, state: TrainState, monitor: Monitor
+) -> Generator[tuple[int, TrainState, dict[str, float]]]:
+    """Each update's number, state and figures. Every size of batch has its own loader and compiled step."""
+    phases = [(leg.sequence, leg.mixture, leg.context) for leg in config.legs]
+    dataset = open_training_data(phases=phases, seed=shuffle_seed(config.seed, config.phase), share=config.data_share)
+    for steps, stage in stages.items():
+        ctx.allow(SLOW_SECONDS)
+        state = dataclasses.replace(state, model=dataclasses.replace(state.model, kernels=stage.operation.kernels))
+        with (
+            batches_of(dataset, stage.batch, sequences_of(config.legs, steps.start).start) as next_batch,
+            monitor.watching(updates(stage, state, next_batch), stage.batch * stage.model.context) as results,
+        ):
+            for step, (state, figures) in zip(steps, results, strict=False):
+                yield step, state, figures
 
 
 def _evaluate(model: Network, held_out: dict[str, Windows], run: Run, tokens: int) -> Evaluation:
@@ -132,7 +158,7 @@ def _history(config: TrainConfig, ctx: Context, origin: UPath | None) -> Run:
         run.evaluations = [dataclasses.replace(row, progress=row.tokens / total_tokens) for row in earlier.evaluations]
         # A longer context lowers the loss by itself, which would flatter the run against the forecast.
         as_forecast = earlier.total_tokens == total_tokens and model.context == config.legs[0].context
-        if run.forecast is None and as_forecast:
+        if run.forecast is None and as_forecast and not isinstance(config.schedule, Cooling):
             run.forecast = earlier.forecast
     return run
 

@@ -1,4 +1,4 @@
-"""Open models: a Hugging Face checkpoint, copied into the store so that workers and reruns need no hub."""
+"""Open models: Hugging Face checkpoints or exports, copied into the store so that workers and reruns need no hub."""
 
 from __future__ import annotations
 
@@ -7,24 +7,26 @@ import functools
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from marin import Context, ExecutorStep, Input
-from marin.basics.stored import write_stored
+from marin.basics.stored import without_format, write_stored
 from marin.data.tokens.tokenizer import TOKENIZER, TOKENIZER_FILES, folder_files, hub_file, is_folder, model_tokenizer
 from marin.errors import MarinError
 from marin.executor.store.storage import to_path
 from marin.model import LevanterModel
+from marin.model.config import check_overrides
+from marin.model.levanter.declared import AnyModel
 from marin.model.levanter.questions import ask
-from marin.model.safetensors_files import INDEX_FILE, SINGLE_FILE, TensorFiles, shard_names
+from marin.model.safetensors_files import CONFIG_FILE, INDEX_FILE, OWN_LAYOUT, SINGLE_FILE, shard_names
+from marin.train.run_records import model_from
 
 if TYPE_CHECKING:
     from upath import UPath
 
-CONFIG_FILE = "config.json"
 ORIGIN_FILE = "origin.json"
 
 _OPTIONAL = {INDEX_FILE, *TOKENIZER_FILES} - {CONFIG_FILE, TOKENIZER}
@@ -40,14 +42,17 @@ _NO_SAFETENSORS = (
 class OpenModel:
     """An open model, as `open_model` declared it. The context of `model` is the longest that it can read."""
 
-    model: LevanterModel
+    model: AnyModel
     weights: Input  # config.json and safetensors
     tokenizer: Input  # for `prepare`
     origin: Input  # a JSON file with the hub's `name` and `commit`, which are null for a folder
 
-    def at_context(self, context: int) -> LevanterModel:
-        """The shape to give a run whose sequences have `context` tokens."""
-        return dataclasses.replace(self.model, context=context)
+    def at_context(self, context: int, **fields: Any) -> AnyModel:
+        """The shape to give a run whose sequences have `context` tokens, with other `fields` such as `rope`."""
+        if isinstance(self.model, LevanterModel):
+            fields = {"fields": {**self.model.fields, **fields}}
+        check_overrides(type(self.model), fields)
+        return dataclasses.replace(self.model, context=context, **fields)
 
 
 @dataclass(frozen=True)
@@ -57,20 +62,21 @@ class FetchConfig:
     name: str | None
     files: Input | None
     tensors: Input | None
-    model: LevanterModel
+    model: AnyModel
 
 
-def open_model(name: str, location: str, *, model: LevanterModel | None = None) -> OpenModel:
+def open_model(name: str, location: str, *, model: AnyModel | None = None) -> OpenModel:
     """Declare the steps `<name>/fetch` and `<name>/tokenizer`, which copy a model into the store.
 
     `location` is a hub's `name` or `name@revision`, a folder or a bucket's URL. Its config.json is read at once. To
-    plan without the hub, state the shape as `model`, which the fetch then checks.
+    plan without the hub, state the shape as `model`, which the fetch then checks. An export of Marin's whose model
+    has parts of your own needs its shape stated too.
     """
     location = os.path.expanduser(str(location))
     if is_folder(location):
         folder = location.rstrip("/") or "/"
         try:
-            model = model or _described(to_path(folder) / CONFIG_FILE, folder)
+            model = model or described(to_path(folder) / CONFIG_FILE, folder)
             has_weights = any((to_path(folder) / file).exists() for file in (SINGLE_FILE, INDEX_FILE))
         except (OSError, ValueError) as error:
             raise MarinError(f"Cannot read the model's folder ({error}). Check its path.") from None
@@ -78,15 +84,20 @@ def open_model(name: str, location: str, *, model: LevanterModel | None = None) 
             raise MarinError(f"{folder} {_NO_SAFETENSORS}")
         config = FetchConfig(None, folder_files(folder, ".json"), folder_files(folder, ".safetensors"), model)
     else:
-        model = model or _described(hub_file(location, CONFIG_FILE, cached_first=True, offline=_PLAN_OFFLINE), location)
+        model = model or described(hub_file(location, CONFIG_FILE, cached_first=True, offline=_PLAN_OFFLINE), location)
         config = FetchConfig(location, None, None, model)
-    files = ExecutorStep(f"{name}/fetch", fetch, config, version="1", facts={"total_params": model.total_params}).output
-    tokenizer = model_tokenizer(f"{name}/tokenizer", files / "tokenizer", model.vocab_size)
+    facts = {"total_params": model.total_params}
+    return fetched_by(ExecutorStep(f"{name}/fetch", fetch, config, version="1", facts=facts))
+
+
+def fetched_by(step: ExecutorStep) -> OpenModel:
+    files, model = step.output, step.config.model
+    tokenizer = model_tokenizer(f"{step.name.removesuffix('/fetch')}/tokenizer", files / "tokenizer", model.vocab_size)
     return OpenModel(model, files / "weights", tokenizer.output, files / ORIGIN_FILE)
 
 
 def fetch(config: FetchConfig, ctx: Context) -> None:
-    from marin.model.levanter.hf_weights import checked_conversion
+    from marin.train.weights.stored import StoredWeights
 
     repository = commit = None
     find: Callable[[str], Any]
@@ -100,7 +111,8 @@ def fetch(config: FetchConfig, ctx: Context) -> None:
             commit = settings.parent.name
         find = functools.partial(_from_hub, f"{repository}@{commit or ''}")
 
-    _require_same(config.model, _described(find(CONFIG_FILE), label), label)
+    parts = [value for value in vars(config.model).values() if dataclasses.is_dataclass(value)]
+    _require_same(config.model, described(find(CONFIG_FILE), label, parts), label)
     index = find(INDEX_FILE)
     shards = shard_names(index) if index else [SINGLE_FILE]
     wanted = [("tokenizer", file) for file in TOKENIZER_FILES]
@@ -113,7 +125,7 @@ def fetch(config: FetchConfig, ctx: Context) -> None:
             raise MarinError(f"{label} {_NO_SAFETENSORS if name == SINGLE_FILE else lack}")
         ctx.progress(done, len(wanted))
     try:
-        checked_conversion(config.model, TensorFiles(ctx.output / "weights"))
+        StoredWeights.at(ctx.output / "weights", config.model).open()
     except MarinError as error:
         raise MarinError(f"{label} cannot be loaded. {error}") from None
     write_stored(ctx.output / ORIGIN_FILE, {"name": repository, "commit": commit})
@@ -129,8 +141,8 @@ def _copy(file: Path | UPath, target: UPath) -> None:
         shutil.copyfileobj(reader, writer, 2**24)
 
 
-def _described(file: Path | UPath | None, label: str) -> LevanterModel:
-    """The shape that a config.json describes."""
+def described(file: Path | UPath | None, label: str, parts: Sequence[Any] = ()) -> AnyModel:
+    """The shape that a config.json describes. `parts` are the user's own, for an export of Marin's that has any."""
     if file is None or not file.is_file():
         raise MarinError(f"{label} has no {CONFIG_FILE}. Name a model as transformers' `save_pretrained` writes it.")
     try:
@@ -140,13 +152,17 @@ def _described(file: Path | UPath | None, label: str) -> LevanterModel:
     if not isinstance(settings, dict):
         raise MarinError(f"The {CONFIG_FILE} of {label} is not a JSON object of at most 1 MiB.")
     try:
-        described = ask("from_hf_config", settings=settings)
-        return LevanterModel(**described, context=described["fields"]["max_seq_len"])
+        if settings.get("model_type") == OWN_LAYOUT:
+            return model_from(without_format(settings["marin"], "This export")["model"], parts)
+        found = ask("from_hf_config", settings=settings)
+        return LevanterModel(**found, context=found["fields"]["max_seq_len"])
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise MarinError(f"The {CONFIG_FILE} of {label} is damaged ({error!r}). Copy or export it again.") from None
     except MarinError as error:
         raise MarinError(f"{label} cannot be loaded: {error}") from None
 
 
-def _require_same(declared: LevanterModel, found: LevanterModel, label: str) -> None:
+def _require_same(declared: AnyModel, found: AnyModel, label: str) -> None:
     if differences := model_differences(declared, found):
         raise MarinError(
             f"{label} is not the model that was planned: {differences}. Correct `model=`, if you gave it. "
@@ -154,11 +170,15 @@ def _require_same(declared: LevanterModel, found: LevanterModel, label: str) -> 
         )
 
 
-def model_differences(given: LevanterModel, wanted: LevanterModel) -> str:
+def model_differences(given: AnyModel, wanted: AnyModel, ignoring: Collection[str] = ()) -> str:
     """In words, how two shapes differ apart from their context. It is empty if they do not."""
-    ours, theirs = (
-        {"family": model.family, "vocab_size": model.vocab_size, **model.fields} for model in (given, wanted)
-    )
-    names = [name for name in theirs if ours.get(name) != theirs[name]]
+
+    def fields_of(model: AnyModel) -> dict[str, Any]:
+        if isinstance(model, LevanterModel):
+            return {"family": model.family, "vocab_size": model.vocab_size, **model.fields}
+        return {"family": "the recipe's", **vars(model)}
+
+    ours, theirs = fields_of(given), fields_of(wanted)
+    names = [name for name in theirs if ours.get(name) != theirs[name] and name not in ("context", *ignoring)]
     names = ["family"] if "family" in names else names
     return ", ".join(f"{name} is {theirs[name]!r} and not {ours.get(name)!r}" for name in names)

@@ -13,6 +13,7 @@ from marin.executor import Findings, Selection
 from marin.executor.driver.driver import Settings
 from marin.executor.planning.node import Node
 from marin.train.config import TrainConfig, count_microbatches
+from marin.train.run_records import checkpoint_steps
 
 if TYPE_CHECKING:
     from marin.train.sizing.needs import Needs
@@ -53,9 +54,8 @@ def _findings(selection: Selection) -> Findings:
     from marin.train.sizing.needs import needs_of
 
     steps, everything = [node.step for node in nodes], [node.step for node in selection.nodes]
-    needs = needs_of({step.name: step.config for step in steps} | _other_options(nodes))
-    trainings = [step for step in everything if isinstance(step.config, TrainConfig)]
-    kept = {step.name: _permanent_checkpoints(step, trainings) for step in steps}
+    needs = needs_of({step.name: step.config for step in steps} | _other_options(nodes) | _ramps(steps))
+    kept = {step.name: _permanent_checkpoints(step, selection.nodes) for step in steps}
     rows = [_row(step, needs[step.name], kept[step.name]) for step in steps]
     remaining = sum(count * needs[name].footprint.checkpoint for name, count in kept.items())
     scoring = max(needs[name].footprint.scoring_peak(needs[name].run) for name in kept)
@@ -94,9 +94,19 @@ def _other_options(nodes: list[Node]) -> dict[str, TrainConfig]:
     return others
 
 
-def _permanent_checkpoints(step: ExecutorStep, trainings: list[ExecutorStep]) -> int:
-    forks = {other.config.start_step for other in trainings if other.config.start and other.config.start.step is step}
-    return len(forks | step.config.kept_steps)
+def _ramps(steps: list[ExecutorStep]) -> dict[str, TrainConfig]:
+    """A smaller batch is a program of its own, and may be cut into larger microbatches."""
+    return {
+        f"At its batch of {batch:,}, {step.name}": step.config.at_batch(batch)
+        for step in steps
+        for _, batch in step.config.stages(step.config.start_step)
+        if batch != step.config.batch
+    }
+
+
+def _permanent_checkpoints(step: ExecutorStep, nodes: Iterable[Node]) -> int:
+    named = (found.part for node in nodes for found in node.identity.inputs.values() if found.step is step)
+    return len({*checkpoint_steps(filter(None, named)), *step.config.kept_steps})
 
 
 def _as_json(step: ExecutorStep, needs: Needs) -> dict[str, Any]:

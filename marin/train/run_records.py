@@ -26,7 +26,7 @@ from marin.executor.store.redaction import redact_url
 from marin.executor.upkeep.catalog import label_of
 from marin.model import LevanterModel, ModelConfig, OptimizerConfig
 from marin.model.levanter.declared import AnyModel
-from marin.train.config import Leg, TrainConfig
+from marin.train.config import BRANCHES, Leg, TrainConfig
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _STRETCH = ("$class", "legs", "start", "start_step", "stop_step")  # fields that differ between a run's phases
@@ -38,6 +38,12 @@ type Reference = Mapping[str, Any]  # an item of a start record's `inputs`
 def checkpoint_name(step: int) -> str:
     """The part that holds a run after `step` updates."""
     return f"step-{step}"
+
+
+def checkpoint_in_words(step_name: str, part: str | None) -> str:
+    """Without a part, the step is one that writes a whole model."""
+    steps = checkpoint_steps([part or ""])
+    return f"{step_name} after update {steps[0]:,}" if steps else step_name
 
 
 def checkpoint_steps(part_names: Iterable[str]) -> list[int]:
@@ -100,7 +106,7 @@ class RunRecord:
 
     @property
     def is_fork(self) -> bool:
-        return any(leg.kind == "fork" and leg.step == self.config["start_step"] for leg in self.legs)
+        return any(leg.kind in BRANCHES and leg.step == self.config["start_step"] for leg in self.legs)
 
     def legs_with_data(self) -> tuple[Leg, ...]:
         """The legs with the very mixtures that the run had, which must still be in the store."""
@@ -216,7 +222,8 @@ def model_from(tree: dict[str, Any], parts: Sequence[Any] = ()) -> AnyModel:
         if (name := value["$class"]) not in classes:
             raise MarinError(
                 f"This model uses its author's own class {name!r}, and Marin runs no code that a stored file names. "
-                "Give the class: `load_export(folder, parts=[TheClass])`, or `marin generate --parts FILE.py`."
+                "Give the class: `load_export(folder, parts=[TheClass])`, `marin generate --parts FILE.py`, "
+                "or the whole shape as `open_model(..., model=)`."
             )
         known = {field.name for field in dataclasses.fields(classes[name]) if field.init}
         if unknown := sorted(value.keys() - known - {"$class"}):
@@ -241,9 +248,10 @@ def settings_of(start: Start) -> dict[str, Any]:
     for name in (name for name in config if name not in _STRETCH):
         settings |= dict(_flattened(config[name], name, start.inputs))
     for leg in _legs_of(start):
-        settings[f"mixture.{leg.kind}"] = _origin(leg.plan)
-        if leg.kind == "fork":
-            settings["fork_step"] = leg.step
+        if leg.kind != "ramp":
+            settings[f"mixture.{leg.kind}"] = _origin(leg.plan)
+        if leg.kind in BRANCHES:
+            settings[f"{leg.kind}_step"] = leg.step
     return settings
 
 
@@ -253,7 +261,7 @@ def _completed(tree: Any) -> Any:
     if kind is None:
         return tree
     omitted = (field for field in fields_of(kind) if field.name not in tree and field.legacy is not dataclasses.MISSING)
-    return tree | {field.name: field.legacy for field in omitted if _is_plain(field.legacy)}
+    return tree | {field.name: encode_config(field.legacy).tree for field in omitted}
 
 
 def _flattened(tree: Any, path: str, inputs: Mapping[str, dict]) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""The builders of training steps. Midtraining and forks both start from one checkpoint of an earlier step."""
+"""The builders of training steps. Midtraining, forks and cooldowns all start from a checkpoint of an earlier step."""
 
 from __future__ import annotations
 
@@ -15,13 +15,19 @@ from marin.data.kept_out import warn_unless_kept_out
 from marin.data.mixing.mixture import EPOCHS
 from marin.errors import MarinError
 from marin.executor.planning.copies import same_data
-from marin.model import LevanterModel, Optimizer
-from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, leg_of, tokenizer_of
-from marin.train.open_models import OpenModel, model_differences
-from marin.train.run_records import checkpoint_name
+from marin.executor.planning.corrections import corrected
+from marin.model import AdamW, Optimizer, OptimizerConfig
+from marin.model.schedules import Cooling, Course
+from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, tokenizer_of
+from marin.train.models import ModelLike, checkpoint, config_of, is_training, model_of, weight_differences
 
 
-def train(config: TrainConfig, ctx: Context) -> None:
+@corrected(
+    "applied-rate",
+    "the recorded learning rate was Marin's, even if an optimizer of your own applied another",
+    affects=lambda stored: type(stored.config.optimizer).build not in (AdamW.build, OptimizerConfig.build),
+)
+def run_training(config: TrainConfig, ctx: Context) -> None:
     ctx.allow(SLOW_SECONDS)
     from marin.train.epochs import record_epochs, require_within_cap
 
@@ -35,22 +41,40 @@ def train(config: TrainConfig, ctx: Context) -> None:
         record_epochs(config, ctx)
 
 
+def train(
+    name: str,
+    run: RunSpec,
+    mixture: Mixture,
+    eval_sets: Mapping[str, Input],
+    *,
+    start: ModelLike | None = None,
+    after: Iterable[ExecutorStep] = (),
+) -> ExecutorStep:
+    """A step that trains a whole schedule on one mixture, from fresh weights or from those of any model.
+
+    The optimizer's state is new and the rate warms up. The run's model may have another context, window or rotary base
+    than `start`.
+    """
+    whole = dataclasses.replace(run, pretrain_share=1.0) if isinstance(run, RunSpec) else run
+    return _step(name, _beginning(name, whole, "train", mixture, eval_sets, start), after)
+
+
 def pretrain(
     name: str,
     run: RunSpec,
     mixture: Mixture,
     eval_sets: Mapping[str, Input],
     *,
-    start: OpenModel | None = None,
+    start: ModelLike | None = None,
     after: Iterable[ExecutorStep] = (),
 ) -> ExecutorStep:
-    """A step that trains the first `pretrain_share` of a run, from fresh weights or from the open model `start`."""
+    """A step that trains the first `pretrain_share` of a run, from fresh weights or from the model `start`."""
     return _step(name, _beginning(name, run, "pretrain", mixture, eval_sets, start), after)
 
 
 def midtrain(
     name: str,
-    parent: ExecutorStep | OpenModel,
+    parent: ModelLike,
     mixture: Mixture,
     *,
     run: RunSpec | None = None,
@@ -58,18 +82,23 @@ def midtrain(
 ) -> ExecutorStep:
     """The rest of `parent`'s run on another mixture. Weights, optimizer, schedule and data position carry over.
 
-    An open model brings only weights, so it takes a `run`, which is all midtraining, and `eval_sets`.
+    Any other model than a training step brings only weights, so it takes a `run`, which is all midtraining, and
+    `eval_sets`.
     """
-    if isinstance(parent, OpenModel):
+    if not is_training(parent):
+        what = "an open model" if model_of(parent).is_open else "a model that is not a training step"
         if run is None or eval_sets is None:
-            raise MarinError(f"{name}: an open model has no schedule to continue. Give run= and eval_sets=.")
+            raise MarinError(f"{name}: {what} has no schedule to continue. Give run= and eval_sets=.")
         whole = dataclasses.replace(run, pretrain_share=1.0)
         return _step(name, _beginning(name, whole, "midtrain", mixture, eval_sets, parent))
-    before = _config_of(parent)
+    before = config_of(parent)
     if run is not None or eval_sets is not None:
-        raise MarinError(f"{name} continues {parent.name}'s run and eval_sets. Leave them out, or use fork.")
+        raise MarinError(f"{name} continues {parent.name}'s run and eval_sets. Leave them out, or use fork or train.")
     if before.stop_step == before.steps:
-        raise MarinError(f"{name}: {parent.name} already trains to the end of its run. Lower its pretrain_share.")
+        raise MarinError(
+            f"{name}: {parent.name} already trains to the end of its run. "
+            "Lower its pretrain_share, or start a new schedule from it with train(start=)."
+        )
     legs = (*before.legs, _next_leg(before.legs[-1], "midtrain", before.stop_step, mixture))
     start = checkpoint(parent)
     return _step(name, dataclasses.replace(before, legs=legs, start=start, **_stretch(before.stop_step, before.steps)))
@@ -80,7 +109,7 @@ def whole_run(
 ) -> ExecutorStep:
     """One step that trains both phases. It gives the same losses as `pretrain` followed by `midtrain`."""
     first = _beginning(name, run, "pretrain", pretraining, eval_sets, None)
-    rest = [_next_leg(first.legs[0], "midtrain", first.stop_step, midtraining)] if first.stop_step < run.steps else []
+    rest = [_next_leg(first.legs[-1], "midtrain", first.stop_step, midtraining)] if first.stop_step < run.steps else []
     return _step(name, dataclasses.replace(first, legs=(*first.legs, *rest), stop_step=run.steps))
 
 
@@ -103,17 +132,11 @@ def fork(
     It needs only that checkpoint, so `parent` may be still training, or failed. If `parent` is a midtraining step and
     `at` lies in its pretraining, the fork switches to the midtraining mixture where the run would have.
     """
-    before = _config_of(parent)
+    before = config_of(parent)
     if skip_batches < 0:
         raise MarinError(f"{name}: skip_batches is {skip_batches}. Make it 0 or more.")
-    config = dataclasses.replace(
-        before,
-        model=before.model if context is None else dataclasses.replace(before.model, context=context),
-        optimizer=_changed(before.optimizer, optimizer or {}),
-        batch=before.batch if batch is None else batch,
-        operation=operation or before.operation,
-    )
-    if config.model.total_params != before.model.total_params:
+    model = before.model if context is None else dataclasses.replace(before.model, context=context)
+    if model.total_params != before.model.total_params:
         raise MarinError(
             f"{name}: the model has weights for each position, so its context cannot change. "
             "Declare it for the longest context that it will need: in one of Levanter's, as max_seq_len."
@@ -127,55 +150,101 @@ def fork(
 
     *earlier, current = (leg for leg in before.legs if leg.step <= at)
     sequence = current.sequence_at(at + skip_batches)
-    extends = before.tokens_at(at) + (total - at) * config.batch * config.model.context > before.total_tokens
-    forked = Leg("fork", at, sequence, config.batch, config.model.context, mixture or current.mixture, extends)
+    forked = Leg(
+        "fork", at, sequence, current.batch if batch is None else batch, model.context, mixture or current.mixture
+    )
+    ahead = before.legs[len(earlier) + 1 :]
     # If the fork replaces a mixture before any batch was read from it, that mixture must not count in the key.
     earlier.append(dataclasses.replace(current, mixture=forked.mixture) if current.step == at else current)
-    later = [_next_leg(forked, leg.kind, max(at, boundary), leg.mixture) for leg in before.legs[len(earlier) :]]
-    legs = (*earlier, forked, *later)
-    return _step(name, dataclasses.replace(config, legs=legs, start=start, steps=total, **_stretch(at, stop)), after)
+    legs = [forked]
+    for leg in ahead:
+        if leg.kind != "ramp":
+            legs.append(_next_leg(legs[-1], leg.kind, max(at, boundary), leg.mixture))
+        elif batch is None and leg.step < boundary:
+            legs.append(dataclasses.replace(_next_leg(legs[-1], "ramp", leg.step, forked.mixture), batch=leg.batch))
+    config = dataclasses.replace(
+        before,
+        model=model,
+        optimizer=_changed(before.optimizer, optimizer or {}),
+        steps=total,
+        batch=legs[-1].batch,
+        batch_ramp=None,  # what is left of it is in the legs
+        operation=operation or before.operation,
+        legs=(*earlier, *legs),
+        start=start,
+        **_stretch(at, stop),
+    )
+    if config.total_tokens > before.total_tokens:
+        config = dataclasses.replace(config, legs=(*earlier, *(dataclasses.replace(leg, extends=True) for leg in legs)))
+    return _step(name, config, after)
 
 
-def checkpoint(run: ExecutorStep, step: int | None = None) -> Input:
-    """The checkpoint that a run has after `step` updates, by default the last of the training step `run`.
+def cooldown(
+    name: str,
+    parent: ExecutorStep,
+    at: int,
+    steps: int,
+    *,
+    mixture: Mixture | None = None,
+    operation: Operation | None = None,
+    after: Iterable[ExecutorStep] = (),
+) -> ExecutorStep:
+    """`steps` further updates from `parent`'s checkpoint of `at`, while the rate falls from that update's to nothing.
 
-    An earlier phase's checkpoint is found through the steps that `run` continues.
+    The result is a finished run of `at + steps` updates, whose history begins with its parent's. It keeps the batch
+    that update `at` had, and without `mixture` it reads on in that update's mixture.
     """
-    config = _config_of(run)
-    step = config.stop_step if step is None else step
-    if not is_count(step) or step > config.stop_step:
-        raise MarinError(f"{run.name} has no checkpoint {step!r}. Choose a whole number from 1 to {config.stop_step}.")
-    if step > config.start_step:
-        return run.part(checkpoint_name(step))
-    assert config.start is not None
-    assert config.start.step is not None
-    if leg_of(config.legs, config.stop_step).kind == "fork" or config.legs[-1].step != config.start_step:
-        raise MarinError(
-            f"{run.name} is a fork that starts at step {config.start_step}. "
-            f"For step {step}, name the run that it came from, {config.start.step.name}."
-        )
-    return checkpoint(config.start.step, step)
+    if not is_count(steps) or not is_count(at):
+        raise MarinError(f"{name}: at is {at!r} and steps is {steps!r}. Make both whole numbers above 0.")
+    start = checkpoint(parent, at)
+    assert start.step is not None
+    before = config_of(start.step)
+    earlier = tuple(leg for leg in before.legs if leg.step < at)
+    cooling = _next_leg(earlier[-1], "cooldown", at, mixture or earlier[-1].mixture)
+    extends = cooling.extends or at + steps > before.steps
+    config = dataclasses.replace(
+        before,
+        schedule=Cooling(at, six_digits(Course.of(before.schedule, before.optimizer, before.steps).share(at))),
+        steps=at + steps,
+        pretrain_share=1.0,
+        batch=cooling.batch,
+        batch_ramp=None,
+        operation=operation or before.operation,
+        legs=(*earlier, dataclasses.replace(cooling, extends=extends)),
+        start=start,
+        **_stretch(at, at + steps),
+    )
+    return _step(name, config, after)
 
 
 def _beginning(
-    name: str, run: RunSpec, kind: str, mixture: Mixture, eval_sets: Mapping[str, Input], start: OpenModel | None
+    name: str, run: RunSpec, kind: str, mixture: Mixture, eval_sets: Mapping[str, Input], start: ModelLike | None
 ) -> TrainConfig:
     """The config of the step that starts a run."""
+    if not isinstance(run, RunSpec) or not isinstance(mixture, Mixture):
+        raise MarinError(f"{name}: run must be a RunSpec, and mixture what `mix` returned. Name them, as in run=spec.")
     spec = {field.name: getattr(run, field.name) for field in dataclasses.fields(RunSpec)}
+    if isinstance(run.schedule, Cooling):
+        raise MarinError(f"{name}: its run has the schedule of a cooldown. Give it one of its own, such as Linear().")
     if start is not None:
-        if not isinstance(start, OpenModel):
-            raise MarinError(f"{name}: start must come from open_model. To continue a run, use midtrain or fork.")
-        problem = model_differences(run.model, start.model) if isinstance(run.model, LevanterModel) else "its family"
-        if problem:
-            raise MarinError(f"{name}: the open model is not the run's ({problem}). Use model=start.at_context(...).")
-        if (other := tokenizer_of(mixture.plan)) and other.label != start.tokenizer.label:
+        model = model_of(start)
+        if problem := weight_differences(run.model, model.shape):
+            what, remedy = "model to start from", "Give the run that model's shape"
+            if model.is_open:
+                what, remedy = "open model", "Use model=start.at_context(...)"
+            raise MarinError(f"{name}: the {what} is not the run's ({problem}). {remedy}.")
+        if (other := tokenizer_of(mixture.plan)) and not same_data(other, model.tokenizer):
             raise MarinError(
-                f"{name}: the corpus is tokenized with {other.label}, and the open model reads only its own tokens. "
-                "Declare the corpus with prepare(spec, tokenizer=start.tokenizer)."
+                f"{name}: the corpus is tokenized with {other.label}, and the model reads only its own tokens, "
+                f"those of {model.tokenizer.label}. Declare the corpus with that, as in "
+                "prepare(spec, tokenizer=start.tokenizer) for an open model."
             )
-        spec |= {"open_weights": start.weights, "open_origin": start.origin}
-    first = Leg(kind, 0, 0, run.batch, run.model.context, mixture)
-    return TrainConfig(**spec, legs=(first,), eval_sets=dict(eval_sets), stop_step=run.pretrain_steps)
+        spec["open_weights" if model.is_open else "own_weights"] = model.weights
+        spec |= {"open_origin": model.origin, "phase": model.runs}
+    legs = [Leg(kind, 0, 0, run.batches[0][1], run.model.context, mixture)]
+    for step, batch in run.batches[1:]:
+        legs.append(dataclasses.replace(_next_leg(legs[-1], "ramp", step, mixture), batch=batch))
+    return TrainConfig(**spec, legs=tuple(legs), eval_sets=dict(eval_sets), stop_step=run.pretrain_steps)
 
 
 def _check_tokens(name: str, config: TrainConfig) -> None:
@@ -205,12 +274,6 @@ def _check_exchange(name: str, operation: Operation) -> None:
         )
 
 
-def _config_of(run: ExecutorStep) -> TrainConfig:
-    if not isinstance(getattr(run, "config", None), TrainConfig):
-        raise MarinError(f"{run!r} is not a training step. Pass what pretrain, midtrain or fork returned.")
-    return run.config
-
-
 def _changed(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
     known = [field.name for field in dataclasses.fields(optimizer)]
     if unknown := sorted(set(changes) - set(known)):
@@ -223,8 +286,8 @@ def _next_leg(leg: Leg, kind: str, step: int, mixture: Mixture) -> Leg:
 
 
 def _stretch(start: int, stop: int) -> dict[str, Any]:
-    """The fields that change in a config that continues another. Only a run's first step loads open weights."""
-    return {"start_step": start, "stop_step": stop, "open_weights": None, "open_origin": None}
+    """The fields that change in a config that continues another. Only a run's first step loads a model."""
+    return {"start_step": start, "stop_step": stop, "open_weights": None, "own_weights": None, "open_origin": None}
 
 
 def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) -> ExecutorStep:
@@ -245,7 +308,7 @@ def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) ->
         facts |= {"days": six_digits(gpu_hours / facts["gpus"] / 24), "gpu_hours": six_digits(gpu_hours)}
     return ExecutorStep(
         name,
-        train,
+        run_training,
         config,
         resources=operation.resources,
         version="1",

@@ -74,7 +74,8 @@ def fresh_state(run: RunSpec, model: Network | None = None, key: Array | None = 
 
 def update_settings(run: RunSpec, devices: int) -> dict[str, Any]:
     """The keyword arguments of `update` for a run."""
-    return {"optimizer": RunOptimizer.of(run.optimizer, run.steps), "microbatches": count_microbatches(run, devices)}
+    optimizer = RunOptimizer.of(run.optimizer, run.steps, run.schedule)
+    return {"optimizer": optimizer, "microbatches": count_microbatches(run, devices)}
 
 
 @functools.partial(jax.jit, static_argnames="microbatches", donate_argnames="state")
@@ -91,7 +92,8 @@ def update(
     changes, opt_state = optimizer.update(grads, state.opt_state, state.model)
     model = eqx.apply_updates(state.model, changes).rebalanced(totals)
     figures = objective.figures(totals)
-    figures |= {"grad_norm": optimizer.gradient_norm(grads), "lr": optimizer.rate(state.step)}
+    rate = optimizer.applied_rate(state.step, grads, state.opt_state, state.model)
+    figures |= {"grad_norm": optimizer.gradient_norm(grads), "lr": rate}
     return dataclasses.replace(state, model=model, opt_state=opt_state, step=state.step + 1), figures
 
 

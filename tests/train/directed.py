@@ -13,7 +13,7 @@ from marin.executor import Action
 from marin.model import AdamW
 from marin.train import Checkpoints, Tracking, fork, midtrain, open_model, pretrain, rehearse
 from marin.train.config import SLOW_SECONDS
-from marin.train.steps import train
+from marin.train.steps import run_training
 from tests.executor.stories import Stage
 from tests.train.tiny import UNTRACKED, Tiny
 
@@ -76,7 +76,7 @@ def train_with_stops(config, ctx):
                 time.sleep(0.1)
 
     ctx.progress = progress
-    train(config, ctx)
+    run_training(config, ctx)
 
 
 def train_until_it_diverges(config, ctx):
@@ -89,7 +89,7 @@ def train_until_it_diverges(config, ctx):
             yield state, figures | ({"loss": math.nan} if step == DIVERGES_AT else {})
 
     loop.updates = spoiled
-    train(config, ctx)
+    run_training(config, ctx)
 
 
 def launch(folder, story):

@@ -12,13 +12,13 @@ from tests.scaling.rehearsed import DESIGN, EVAL_SETS, MIXTURE, first_phase, reh
 RUN = DESIGN.rung_runs[0]
 
 
-def test_a_run_and_its_checkpoints_have_weights_a_shape_a_tokenizer_and_a_parent(tiny):
+def test_a_run_and_its_checkpoints_have_weights_a_shape_and_a_tokenizer(tiny):
     first = pretrain("first", tiny.spec, tiny.even, tiny.corpus.eval)
     second = midtrain("second", first, tiny.even)
     model = model_of(second)
     assert (model.weights, model.shape, model.tokenizer) == (checkpoint(second), tiny.spec.model, tiny.corpus.tokenizer)
-    assert model.parent == model_of(first) == model_of(checkpoint(first))
-    assert (model.parent.parent, model.origin) == (None, None)
+    assert model_of(first) == model_of(checkpoint(first))
+    assert model.origin is None
     assert model_of(second, 5) == model_of(first, 5)
     for builder in (sample, export):
         assert builder("used", checkpoint(second)).config == builder("used", second).config

@@ -5,7 +5,19 @@ import pytest
 
 from marin import MarinError, Resources
 from marin.model import AdamW, levanter_model
-from marin.train import Checkpoints, Operation, RunSpec, Tracking, checkpoint, fork, midtrain, pretrain
+from marin.train import (
+    WSD,
+    BatchRamp,
+    Checkpoints,
+    Cosine,
+    Operation,
+    RunSpec,
+    Tracking,
+    checkpoint,
+    fork,
+    midtrain,
+    pretrain,
+)
 from marin.train.config import count_microbatches, sequences_of
 
 
@@ -91,7 +103,8 @@ def test_a_run_is_validated_when_it_is_declared(tiny, changes, message):
 def test_a_run_goes_through_draccus_unchanged(tiny):
     spec = tiny.operated(checkpoints=Checkpoints(keep_every=5), tracking=Tracking(project="mine"))
     llama = levanter_model("llama", vocab_size=300, context=16, hidden_dim=64, num_layers=2)
-    for run in (spec, dataclasses.replace(spec, model=llama, optimizer=AdamW(lr=1e-3))):
+    scheduled = [tiny.changed(schedule=each, batch_ramp=BatchRamp(start=4)) for each in (WSD(), Cosine())]
+    for run in (spec, dataclasses.replace(spec, model=llama, optimizer=AdamW(lr=1e-3)), *scheduled):
         assert draccus.decode(RunSpec, draccus.encode(run)) == run
 
 

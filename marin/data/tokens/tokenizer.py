@@ -105,13 +105,27 @@ def corrected_for_special_tokens[F](tokenizers: Callable[[Any], Iterable[Input]]
 
 @corrected_for_special_tokens()
 def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
-    from tokenizers import Tokenizer
-
     if config.files:
         label, files = str(config.files.path), {file.name: file for file in config.files.files}
         find: Callable[[str], Any] = files.get
     else:
         label, find = str(config.name), lambda name: hub_file(str(config.name), name, optional=name in _SETTINGS)
+    stated = config.bos_token, config.eos_token
+    _save(*checked_tokenizer(find, label, config.vocab_size, *stated, padded=config.padded), ctx)
+
+
+def checked_tokenizer(
+    find: Callable[[str], Any],
+    label: str,
+    vocab_size: int,
+    bos_token: str | None = None,
+    eos_token: str | None = None,
+    *,
+    padded: bool,
+) -> tuple["Tokenizer", TokenizerInfo]:
+    """A published tokenizer as Marin stores it, and its markers. `find` gives its file of a name, or None."""
+    from tokenizers import Tokenizer
+
     description = _description(find(TOKENIZER), label)
     settings: dict[str, Any] = {}
     for file in filter(None, map(find, _SETTINGS)):
@@ -126,20 +140,18 @@ def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
     except Exception as error:  # the library raises nothing more specific
         raise MarinError(f"The tokenizer.json of {label} cannot be loaded: {error}") from None
     size = _vocab_size(description)
-    if config.padded and size > config.vocab_size:
-        raise MarinError(
-            f"The tokenizer has {size} tokens, and its model only {config.vocab_size}. Use a matching pair."
-        )
-    if size != config.vocab_size and not config.padded:
-        raise MarinError(f"`vocab_size` is {config.vocab_size}, but {label} has {size} tokens. Set it to {size}.")
+    if padded and size > vocab_size:
+        raise MarinError(f"The tokenizer has {size} tokens, and its model only {vocab_size}. Use a matching pair.")
+    if size != vocab_size and not padded:
+        raise MarinError(f"`vocab_size` is {vocab_size}, but {label} has {size} tokens. Set it to {size}.")
 
-    eos_id = _marker_id(tokenizer, "eos", config.eos_token, settings)
+    eos_id = _marker_id(tokenizer, "eos", eos_token, settings)
     if eos_id is None:
         raise MarinError(f"{label} does not say which token ends a document. Name it as `eos_token` in the data file.")
-    bos_id = _marker_id(tokenizer, "bos", config.bos_token, settings)
+    bos_id = _marker_id(tokenizer, "bos", bos_token, settings)
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    _save(tokenizer, TokenizerInfo(config.vocab_size, eos_id if bos_id is None else bos_id, eos_id), ctx)
+    return tokenizer, TokenizerInfo(vocab_size, eos_id if bos_id is None else bos_id, eos_id)
 
 
 def _marker_id(tokenizer: "Tokenizer", marker: str, stated: str | None, settings: dict[str, Any]) -> int | None:

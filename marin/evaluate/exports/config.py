@@ -1,10 +1,13 @@
 """What an export step is told."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
-from marin import Input, MarinError
+from marin import Input, MarinError, added
 from marin.basics.number_checks import is_number
+from marin.model.levanter.declared import AnyModel
+from marin.train.models import Model, model_of
 
 DTYPES = {"float32": 4, "bfloat16": 2}  # bytes a number
 MOST_SHARD_MEGABYTES = 50_000  # the hub takes no larger file
@@ -15,11 +18,10 @@ _LICENSE = re.compile(r"[a-z0-9][a-z0-9.+-]{0,63}")
 class ExportConfig:
     """What to export, and how.
 
-    The model's shape and history are not here: they are read from the checkpoint's own records, so they always match
-    the weights.
+    A checkpoint's shape and history are not here: they are read from its own records, so they always match the weights.
     """
 
-    checkpoint: Input
+    checkpoint: Input  # or the weights of any other model
     tokenizer: Input
     mixtures: tuple[Input, ...]
     origin: Input | None  # of the open model that the run started from
@@ -29,6 +31,13 @@ class ExportConfig:
     shard_megabytes: float
     title: str
     license: str | None
+    model: AnyModel | None = added(None)  # the shape of weights that are not a checkpoint
+    about: str | None = added(None)  # and what they are, for the card
+
+    def as_model(self, output: Input) -> Model:
+        source = model_of(self.checkpoint)
+        about = source.about if self.dtype == "float32" else f"{source.about}, rounded to {self.dtype}"
+        return dataclasses.replace(source, weights=output, training=None, about=about)
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, str) or self.dtype not in DTYPES:

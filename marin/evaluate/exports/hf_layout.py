@@ -15,10 +15,10 @@ import jax
 from jax.extend.core import Literal
 
 from marin.errors import MarinError
-from marin.evaluate.exports.shards import MODEL, Slice, Tensor
 from marin.model import LevanterModel
 from marin.model.levanter.families import weights_of, with_weights
 from marin.model.levanter.network import skeleton_of
+from marin.train.weights.layout import MODEL, Slice, Tensor
 
 # isort: split
 import haliax as hax

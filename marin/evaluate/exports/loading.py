@@ -1,4 +1,4 @@
-"""Loading a model to use on this machine: from an export, or from a run's checkpoint.
+"""Loading a model to use on this machine: an export or an average, a run's checkpoint, or an open model.
 
 Everything that can be refused is refused before JAX is imported.
 """
@@ -6,6 +6,7 @@ Everything that can be refused is refused before JAX is imported.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Sequence
@@ -15,10 +16,13 @@ from typing import TYPE_CHECKING, Any
 from marin import Input
 from marin.basics.stored import without_format
 from marin.data import read_tokenizer
-from marin.data.tokens.tokenizer import TOKENIZER
+from marin.data.tokens.tokenizer import TOKENIZER, checked_tokenizer
 from marin.errors import MarinError
+from marin.evaluate.config import OPEN_CONTEXT
 from marin.executor.store.storage import absolute, storage_for, to_path
 from marin.model.levanter.declared import AnyModel
+from marin.model.safetensors_files import CONFIG_FILE
+from marin.train.open_models import described
 from marin.train.run_records import RunRecord, model_from
 
 if TYPE_CHECKING:
@@ -28,21 +32,17 @@ if TYPE_CHECKING:
     from marin.evaluate.generation import TextModel
     from marin.executor.store.records import PartRecord
 
-CONFIG_FILE = "config.json"
-OWN_LAYOUT = "marin"  # the `model_type` of an export that is not in Hugging Face's layout
-
 _COPIES_OF_WEIGHTS = 2  # loading holds the weights twice: as read, and on the device
 
 
 def load_export(folder: str | os.PathLike[str] | UPath | Input, *, parts: Sequence[Any] = ()) -> TextModel:
-    """The model of an export, with its tokenizer. `parts` are the classes of the user's own parts, if it has any."""
+    """The model of an export or an average, with its tokenizer. `parts` are the classes of any own parts."""
     url = absolute(str(folder.path if isinstance(folder, Input) else folder))
     storage_for(url)  # refuses a scheme that nothing installed can open
     path = to_path(url)
     try:
         config = _read_config(path)
         model = model_from(config["marin"]["model"], parts)
-        own_layout = config["model_type"] == OWN_LAYOUT
         markers = config["bos_token_id"], config["eos_token_id"]
         if not all(type(marker) is int and 0 <= marker < model.vocab_size for marker in markers):
             raise ValueError("bos_token_id and eos_token_id must be ids of the vocabulary")
@@ -52,7 +52,34 @@ def load_export(folder: str | os.PathLike[str] | UPath | Input, *, parts: Sequen
     require_memory(model)
     from marin.evaluate.exports.network import load_here
 
-    return load_here(model, path, tokenizer, *markers, own_layout=own_layout)
+    return load_here(model, path, tokenizer, *markers)
+
+
+def load_folder(url: str, *, parts: Sequence[Any] = ()) -> TextModel:
+    """The model in an export or an average, in a folder that transformers wrote, or in an open model's fetch."""
+    storage_for(url := absolute(url))
+    weights = words = to_path(url)
+    if (weights / "weights" / CONFIG_FILE).is_file():
+        weights, words = weights / "weights", weights / "tokenizer"
+    if weights == words and _is_marins(weights):
+        return load_export(url, parts=parts)
+    model = described(weights / CONFIG_FILE, url, parts)
+    tokenizer, markers = checked_tokenizer(
+        lambda name: file if (file := words / name).is_file() else None, url, model.vocab_size, padded=True
+    )
+    require_memory(model)
+    from marin.evaluate.exports.network import load_here
+
+    shape = dataclasses.replace(model, context=min(model.context, OPEN_CONTEXT))
+    return load_here(shape, weights, tokenizer, markers.bos_id, markers.eos_id)
+
+
+def _is_marins(folder: UPath) -> bool:
+    """What cannot be read counts as Marin's, so that `load_export` says what is wrong with it."""
+    try:
+        return "marin" in json.loads((folder / CONFIG_FILE).read_bytes())
+    except (OSError, ValueError, TypeError, RecursionError):
+        return True
 
 
 def load_checkpoint(record: RunRecord, part: PartRecord, *, parts: Sequence[Any] = ()) -> TextModel:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from marin.basics.formatting import markdown_escaped, printable, quantity
+from marin.basics.stored import read_stored
 from marin.data import read_mixture
 from marin.data.curation.step import CurateConfig
 from marin.data.reading.step import SnapshotConfig
@@ -21,7 +22,7 @@ from marin.executor.config.differences import config_differences
 from marin.model import LevanterModel
 from marin.scaling.results import Forecast, error_text, forecast_error
 from marin.scaling.verdict import judge_run
-from marin.train.run_records import RecordedLeg, Reference, RunRecord, own_parts
+from marin.train.run_records import RecordedLeg, Reference, RunRecord, checkpoint_in_words, own_parts
 
 if TYPE_CHECKING:
     from marin import Input
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from marin.train import Run
 
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:[/@]|$)", re.ASCII)
-_PHASES = PHASE_TITLES | {"fork": "Fork"}
+_PHASES = PHASE_TITLES | {"train": "Training", "fork": "Fork", "cooldown": "Cooldown", "ramp": "Larger batch"}
 
 
 @dataclass(frozen=True)
@@ -46,25 +47,60 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     phases = list(_phases(record, run.step, config.mixtures))
     origins = {name: _origin(record, row["result"]) for phase in phases for name, row in phase.sources.items()}
     started_from = record.open_model(config.origin)
+    data_sets = sorted({data_set for data_set, _ in origins.values() if data_set})
+    start = _start(started_from, record.ancestry()[-1].inputs.get("own_weights"))
+    blocks = [
+        *_heading(config, own_layout, started_from, data_sets),
+        *_model(record.shape, (run.total_params, run.params), config.dtype, ("Started from", start)),
+        *_use(record.shape, own_layout),
+        *_training(record, run, phases),
+        *_data([phase for phase in phases if phase.leg.kind != "ramp"], origins),
+        *outcome_blocks(run, record.forecast_step()),
+        *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def card_without_run(config: ExportConfig, shape: dict[str, Any], scores: Scores | None, *, own_layout: bool) -> str:
+    """The card of an average, of an open model or of another export. No one run's records describe it."""
+    assert config.model is not None
+    started_from = read_stored(config.origin.path) if config.origin else None
+    params = config.model.total_params, config.model.active_params
+    blocks = [
+        *_heading(config, own_layout, started_from, []),
+        *_model(shape, params, config.dtype, ("Made from", config.about or "")),
+        *([_text(f"It descends from this model: {_start(started_from, None)}.")] if started_from else []),
+        *_use(shape, own_layout),
+        *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _heading(
+    config: ExportConfig, own_layout: bool, started_from: dict[str, Any] | None, data_sets: list[str]
+) -> Iterator[str]:
     front_matter = {
         "library_name": "marin" if own_layout else "transformers",
         "pipeline_tag": "text-generation",
         "license": config.license,
         "base_model": started_from and started_from["name"],
-        "datasets": sorted({data_set for data_set, _ in origins.values() if data_set}),
+        "datasets": data_sets,
         "tags": ["marin"],
     }
-    blocks = [
-        f"---\n{yaml.safe_dump({name: value for name, value in front_matter.items() if value}, sort_keys=False)}---",
-        f"# {_text(config.title)}",
-        *_model(record.shape, run, config.dtype, started_from),
-        *_use(record.shape, own_layout),
-        *_training(record, run, phases),
-        *_data(phases, origins),
-        *outcome_blocks(run, record.forecast_step()),
-        *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
-    ]
-    return "\n\n".join(blocks) + "\n"
+    yield f"---\n{yaml.safe_dump({name: value for name, value in front_matter.items() if value}, sort_keys=False)}---"
+    yield f"# {_text(config.title)}"
+
+
+def _start(open_model: dict[str, Any] | None, own_model: Reference | None) -> str:
+    """What a run started from. A model of Marin's may itself descend from an open one."""
+    names = [checkpoint_in_words(own_model["step"], own_model.get("part"))] if own_model else []
+    if open_model:
+        commit = f" at commit {open_model['commit']}" if open_model["commit"] else ""
+        names.append(f"{open_model['name'] or 'An open model, from a folder'}{commit}")
+    if not names:
+        return "Random weights"
+    licence = ", and its licence applies" if open_model else ""
+    return f"{'. Before that: '.join(names)}. Its own training is not counted here{licence}"
 
 
 def _phases(record: RunRecord, step: int, at_hand: Sequence[Input]) -> Iterator[_Phase]:
@@ -83,7 +119,8 @@ def _phases(record: RunRecord, step: int, at_hand: Sequence[Input]) -> Iterator[
             yield _Phase(leg, _PHASES[leg.kind], stop, mixture, sources)
 
 
-def _model(model: dict[str, Any], run: Run, dtype: str, started_from: dict[str, Any] | None) -> Iterator[str]:
+def _model(model: dict[str, Any], params: tuple[int, int], dtype: str, origin: tuple[str, str]) -> Iterator[str]:
+    """`params` are the total and the active ones, and `origin` is the table's last row."""
     yield "A base model, trained with Marin. It continues text; Marin has not tuned it to be helpful or safe."
     if model["$class"] == LevanterModel.__name__:
         kind = f"Levanter's {model['family']}"
@@ -94,18 +131,13 @@ def _model(model: dict[str, Any], run: Run, dtype: str, started_from: dict[str, 
         elif "feed_forward" not in model:
             kind += f", {model['experts_per_token']} of {model['experts']} experts a token"
         kind += "".join(f", its own {role} ({name})" for role, name in own_parts(model).items())
-    start = "Random weights"
-    if started_from:
-        start = started_from["name"] or "An open model, from a folder"
-        start += f" at commit {started_from['commit']}" if started_from["commit"] else ""
-        start += ". Its own training is not counted here, and its licence applies"
     rows = [
         ("Architecture", kind),
-        ("Parameters", f"{quantity(run.total_params)}, with {quantity(run.params)} active in the layers for a token"),
+        ("Parameters", f"{quantity(params[0])}, with {quantity(params[1])} active in the layers for a token"),
         ("Context", f"{model['context']:,} tokens"),
         ("Vocabulary", f"{model['vocab_size']:,} tokens"),
         ("Weights", dtype),
-        ("Started from", start),
+        origin,
     ]
     yield _table(("Model", ""), rows)
 

@@ -13,7 +13,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from levanter.checkpoint import load_checkpoint
 from upath import UPath
 
@@ -21,7 +21,7 @@ import marin.overrides.levanter  # noqa: F401
 from marin import Context
 from marin.basics.outages import patiently
 from marin.executor.store.storage import storage_for
-from marin.model import Kernels, LevanterModel
+from marin.model import Kernels
 from marin.model.levanter.declared import AnyModel
 from marin.model.levanter.hf_weights import load_open_weights
 from marin.model.network import Network, create_network
@@ -30,9 +30,9 @@ from marin.train.checkpoints.arrays import Share, copy_to_host, write_arrays
 from marin.train.config import SLOW_SECONDS, RunSpec, TrainConfig
 from marin.train.devices import on_any_rank
 from marin.train.history import Run, write_history
-from marin.train.open_models import CONFIG_FILE
 from marin.train.run_records import checkpoint_name, checkpoint_steps
 from marin.train.update import TrainState, fresh_state
+from marin.train.weights.stored import StoredWeights, path_of
 
 _SECONDS_BETWEEN_LISTINGS = 10
 _SECONDS_AFTER_ERROR = 10
@@ -42,8 +42,8 @@ _MOST_WAITING = 16  # beyond this many, rolling checkpoints are put off however 
 
 
 def first_state(config: TrainConfig, mesh: Mesh) -> TrainState:
-    """The state before the run's first update, with drawn weights or with those of its open model."""
-    weights = config.open_weights
+    """The state before the run's first update, with drawn weights or with those of the model that it starts from."""
+    weights = config.first_weights
     return new_state(
         config, load_model(config.model, config.operation.kernels, weights.path, mesh) if weights else None
     )
@@ -66,10 +66,19 @@ def load_state(run: RunSpec, folder: UPath, mesh: Mesh) -> TrainState:
 
 
 def load_model(config: AnyModel, kernels: Kernels, folder: UPath, mesh: Mesh) -> Network:
-    """The network of a checkpoint, without its optimizer state, or of a Hugging Face folder, on the ambient `mesh`."""
-    if isinstance(config, LevanterModel) and (folder / CONFIG_FILE).exists():
-        return load_open_weights(config, kernels, folder)
+    """The network of any stored model, on the ambient `mesh`. A checkpoint's optimizer state is not read."""
+    stored = StoredWeights.at(folder, config)
+    if stored.hf_shape:
+        return load_open_weights(stored.hf_shape, kernels, folder)
     shapes = eqx.filter_eval_shape(create_network, config, jax.random.PRNGKey(0), kernels)
+    if stored.own_arrays:
+        array_at = stored.open()
+
+        def placed(keys: tuple[Any, ...], blank: jax.ShapeDtypeStruct) -> jax.Array:
+            read: Any = array_at(path_of(keys)).read  # a host reads only the layers and experts of its own devices
+            return jax.make_array_from_callback(blank.shape, NamedSharding(mesh, blank.sharding.spec), read)
+
+        return jax.tree.map_with_path(placed, shapes)
     return _load(shapes, folder, subpath="model", mesh=mesh)
 
 

@@ -30,7 +30,7 @@ class Monitor:
         self._saved_step = run.step
         self._reported_step = 0
         self._live = Errand("write the live rows")
-        self._since_report: list[float] = []  # the seconds that each update took
+        self._since_report: list[float] = []  # the seconds that each update took for a token
         self._since_row: list[float] = []
         self._reported_at = self._row_at = time.monotonic()
         self._speed: dict[str, float] = {}
@@ -49,14 +49,14 @@ class Monitor:
             self._wandb.close(failed=error is not None)
 
     @contextmanager
-    def watching[T](self, results: Iterator[T]) -> Iterator[Iterator[T]]:
-        """The same results of updates, which are timed as they pass, and profiled if the operation asks for that."""
+    def watching[T](self, results: Iterator[T], tokens: int) -> Iterator[Iterator[T]]:
+        """The same results of updates of `tokens` each. They are timed as they pass, and profiled if that is wanted."""
 
         def counted(timings: Iterator[tuple[T, float]]) -> Iterator[T]:
             for count, (result, seconds) in enumerate(timings):
                 if count:  # the first update includes compiling, and says nothing about speed
-                    self._since_report.append(seconds)
-                    self._since_row.append(seconds)
+                    self._since_report.append(seconds / tokens)
+                    self._since_row.append(seconds / tokens)
                 yield result
 
         wanted = self._config.operation.profile and self._ctx.rank == 0
@@ -83,7 +83,7 @@ class Monitor:
         self._saved_step = step
 
     def _speed_of(self, seconds: list[float]) -> Speed:
-        tokens_per_second = self._config.batch * self._config.model.context / statistics.fmean(seconds)
+        tokens_per_second = 1 / statistics.fmean(seconds)
         return Speed(self._run.step, tokens_per_second, utilisation_of(self._config, tokens_per_second))
 
     def _show_progress(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from marin import Context
 from marin.overrides.wandb import start_run
-from marin.train.config import TrainConfig
+from marin.train.config import BRANCHES, TrainConfig
 from marin.train.history import Evaluation, Run
 from marin.train.runs import WANDB_FILE, run_name
 
@@ -35,7 +35,7 @@ def choose_tracking_id(config: TrainConfig, ctx: Context, inherited: str | None)
     starts a run of its own.
     """
     continues = config.legs[-1].kind == "midtrain" and not any(
-        leg.kind == "fork" and leg.step == config.start_step for leg in config.legs
+        leg.kind in BRANCHES and leg.step == config.start_step for leg in config.legs
     )
     if inherited and continues and not _has_predecessor(config, ctx):
         return inherited

@@ -142,7 +142,7 @@ class Rehearsal:
                 is_enough = sum(durations) >= _ENOUGH_SECONDS or len(durations) >= _MOST_UPDATES
                 if on_any_rank(is_enough and len(durations) >= _FEWEST_UPDATES)[0]:
                     break
-        speed = self._record.tokens_per_second = run.tokens_at(1) / statistics.fmean(durations)
+        speed = self._record.tokens_per_second = run.batch * run.model.context / statistics.fmean(durations)
         self._record.utilisation = utilisation_of(run, speed)
         self._note(
             math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"]),

@@ -19,12 +19,14 @@ from marin.data import load_data_file, mix, prepare
 from marin.evaluate import Scores, evaluate, export, load_export, read_scores
 from marin.evaluate.estimates import CHOICE, DOCUMENT, set_score, task_score
 from marin.evaluate.exports.model_card import score_blocks
-from marin.evaluate.exports.shards import model_arrays, own_tensors, write_shard
 from marin.executor.config.encoding import encode_config
 from marin.executor.upkeep.catalog import find
 from marin.model import AdamW, Part, Weight, recipe_shape
 from marin.train import checkpoint, fork, midtrain, open_model, pretrain, read_run
 from marin.train.run_records import model_from
+from marin.train.weights.layout import own_tensors
+from marin.train.weights.shards import write_shard
+from marin.train.weights.stored import StoredWeights, model_arrays
 from tests.model.open_folders import write_model
 
 pytestmark = pytest.mark.slow
@@ -289,7 +291,7 @@ def test_a_model_with_the_users_parts_loads_once_they_are_given(home, tiny, tmp_
     network = jax.tree.map(lambda blank: jax.device_put(rng.standard_normal(blank.shape, np.float32)), blanks)
     save_checkpoint({"model": network}, 0, str(saved := UPath(tmp_path / "checkpoint")))
     folder = UPath(shutil.copytree(home.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("model*")))
-    write_shard((saved, "model.safetensors", own_tensors(model_arrays(saved), "float32")), folder)
+    write_shard(([StoredWeights(saved)], "model.safetensors", own_tensors(model_arrays(saved), "float32")), folder)
     edit_record(folder / "config.json", lambda config: config["marin"].update(model=encode_config(shape).tree))
 
     model = load_export(folder, parts=[Gains])

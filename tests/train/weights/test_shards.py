@@ -1,6 +1,7 @@
 """From a checkpoint's chunks to safetensors, read back with the `safetensors` library."""
 
 import json
+import tracemalloc
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -10,11 +11,13 @@ from safetensors.numpy import load_file
 from upath import UPath
 
 from marin import ExecutorStep, Input, run_steps, source
-from marin.evaluate.exports import shards as export_shards
-from marin.evaluate.exports.shards import into_shards, model_arrays, own_tensors, write_shard
-from marin.evaluate.exports.step import write_weights
 from marin.executor.store.storage import to_path
-from tests.evaluate.exports.arrays import halves, write_checkpoint
+from marin.train.weights import shards as export_shards
+from marin.train.weights.folder import write_weights
+from marin.train.weights.layout import own_tensors
+from marin.train.weights.shards import into_shards, write_shard
+from marin.train.weights.stored import StoredWeights, model_arrays
+from tests.train.weights.arrays import halves, write_checkpoint
 
 SHAPES = {
     "embedding": (11, 6),
@@ -38,7 +41,7 @@ def arrays():
 def written(folder, tensors, shard_bytes):
     found = {}
     for name, shard in into_shards(tensors, shard_bytes).items():
-        write_shard((UPath(folder), name, shard), UPath(folder))
+        write_shard(([StoredWeights(UPath(folder))], name, shard), UPath(folder))
         found |= load_file(folder / name)
     return found
 
@@ -76,6 +79,25 @@ def test_a_stack_of_the_heros_experts_is_cut_to_fit_its_shards():
     assert max(len({tensor.slices[0].fixed[1] for tensor in shard}) for shard in shards.values()) <= 4
 
 
+def test_a_mean_holds_one_file_whatever_the_models_number_size_and_chunks(tmp_path):
+    models, sources = [random_arrays({"model/blocks/up": (4, 8, 128, 128)}, seed) for seed in range(6)], []
+    for number, arrays in enumerate(models):
+        (folder := UPath(tmp_path / str(number))).mkdir()
+        write_checkpoint(folder, arrays, lambda shape, number=number: [1 + number % 3, 1, 100, 128])
+        sources.append(StoredWeights(folder, share=1 / 6))
+    shards, file_bytes = into_shards(own_tensors(model_arrays(folder), "float32"), 2**18), 2**18
+    tracemalloc.start()
+    for name, shard in shards.items():
+        write_shard((sources, name, shard), UPath(tmp_path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(shards) == 8
+    assert 2 * file_bytes < peak < 5 * file_bytes
+    mean = np.mean([arrays["model/blocks/up"] for arrays in models], axis=0, dtype=np.float64)
+    for name, values in (pair for file in shards for pair in load_file(tmp_path / file).items()):
+        np.testing.assert_allclose(values, mean[tuple(map(int, name.split(".")[1::2]))], rtol=1e-7, atol=1e-12)
+
+
 @dataclass(frozen=True)
 class Weights:
     checkpoint: Input
@@ -83,7 +105,7 @@ class Weights:
 
 def write(config, ctx):
     folder = config.checkpoint.path
-    write_weights(folder, own_tensors(model_arrays(folder), "float32"), 600, ctx)
+    write_weights([StoredWeights(folder)], own_tensors(model_arrays(folder), "float32"), 600, ctx)
 
 
 @pytest.mark.parametrize("place", ["folder", pytest.param("bucket", marks=pytest.mark.slow)])

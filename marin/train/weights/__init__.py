@@ -1,0 +1,1 @@
+"""A model's weights apart from any run: reading them in any layout, and writing them as safetensors."""
