@@ -13,12 +13,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import ablation
 import hero_535b
+from ablation import summarise
 
-from marin import ExecutorStep, MarinError, Outcome, executor_main
+from marin import ExecutorStep, executor_main
 from marin.data import Corpus, Source, composition, prepare
 from marin.executor import Action
-from marin.scaling import compare, read_comparison
 
 
 def unless_repetitive(record: dict[str, Any]) -> str | None:
@@ -62,20 +63,12 @@ VARIANTS: dict[str, Callable[[Corpus], dict[str, Any]]] = {
 
 
 @dataclass(frozen=True)
-class Options(hero_535b.Options):
+class Options(ablation.Options):
     variants: list[str] = field(default_factory=lambda: list(VARIANTS))
-    seeds: int = 2  # of each ladder, from --seed on
-    rungs: int | None = None  # only so many, the smallest
 
 
 def build(options: Options) -> list[ExecutorStep] | Action:
-    voyage = hero_535b.declare(options)
-    if not options.variants or not set(options.variants) <= set(VARIANTS):
-        raise MarinError(f"--variants is {options.variants}. Choose from {', '.join(VARIANTS)}, or add to VARIANTS.")
-    if options.rungs is not None and not 2 <= options.rungs <= len(voyage.rungs):
-        raise MarinError(f"--rungs is {options.rungs}. Choose from 2 to {len(voyage.rungs)}.")
-    hero_535b.announce(voyage)
-
+    voyage = ablation.begin(options, VARIANTS)
     name, baseline = f"{voyage.scale}/data_ablation", voyage.corpus
     ladders = {"baseline": voyage.ladders(options.seeds)}
     counts = [composition(f"{voyage.scale}/composition", baseline)]
@@ -100,15 +93,7 @@ def build(options: Options) -> list[ExecutorStep] | Action:
         ladders[variant] = other.ladders(options.seeds, f"{name}/{variant}")
         counts.append(composition(f"{name}/{variant}/composition", corpus))
 
-    smallest = list(voyage.rungs)[: options.rungs]
-    ladders = {label: [{rung: each[rung] for rung in smallest} for each in seeds] for label, seeds in ladders.items()}
-    return hero_535b.unless_preflight([*counts, compare(f"{name}/compare", ladders, target=voyage.target)], options)
-
-
-def summarise(outcome: Outcome) -> None:
-    for step in outcome.steps:
-        if step.name.endswith("/compare"):
-            print(read_comparison(outcome[step]).table())
+    return hero_535b.unless_preflight([*counts, ablation.compared(name, ladders, voyage, options.rungs)], options)
 
 
 if __name__ == "__main__":
