@@ -98,7 +98,8 @@ def _sample(lines: list[str], delimiter: str, quoted: bool | None) -> _Rows:
     csv.field_size_limit(max(sum(map(len, lines)), csv.field_size_limit()))
     reader = csv.reader(lines, delimiter=delimiter, quoting=_quoting(quoted))
     for cells in reader:
-        if "".join(cells).strip():
+        is_hint = line == 1 and re.fullmatch(r"sep=.\r?\n", lines[0])  # for Excel, and never the header
+        if "".join(cells).strip() and not is_hint:
             rows[line] = cells
         line = reader.line_num + 1
     return rows

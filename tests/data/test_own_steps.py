@@ -95,7 +95,7 @@ def test_a_transform_gets_whole_records_of_any_format_however_they_are_sharded(t
 
 
 def test_a_transform_may_give_a_record_with_its_own_score_and_sees_the_files_own_headings(tmp_path):
-    (tmp_path / "a.csv").write_text("Text,n\nabc,1\n")
+    (tmp_path / "a.csv").write_text("sep=;\nText;n\nabc;1\n")
     settings = dict(transform=lambda record: {"text": record["Text"].upper(), "size": 3}, score_field="size")
     (shard,) = read_source(tmp_path, tmp_path / "a.csv", **settings).parts.values()
     (row,) = pq.read_table(shard / "documents-00000.parquet").to_pylist()
