@@ -11,6 +11,7 @@ from typing import Any
 from marin import Input
 from marin.data.curation.step import CurateConfig
 from marin.data.mixing.mixture import Mixture
+from marin.data.tasks.eval_sets import eval_set
 from marin.data.tokens.step import TokenizeSetsConfig
 from marin.data.topics.cells import SortConfig
 from marin.executor.planning.copies import CopiedStep, same_data
@@ -27,22 +28,31 @@ def is_of_named_corpus(data: Input) -> bool:
     return isinstance(data.step, CopiedStep)
 
 
-def keeps_out(curated: Input, text: Input, *, passages: bool) -> bool:
-    """Whether curation has removed the documents of `text`, and with `passages` also those that quote them."""
-    screen = _config_of(_config_of(curated).removals)
-    if screen.evaluation is None or (passages and not screen.decontaminate):
-        return False
-    return any(same_data(each, text) for each in _config_of(screen.evaluation).sets if each.subpath == text.subpath)
+def exposed_to(texts: Iterable[Input], curated: Iterable[Input], *, passages: bool) -> list[Input]:
+    """Those of `curated` that may hold documents of `texts`, or with `passages` even a quotation of one."""
+    wanted = tuple(texts)
+
+    @functools.cache  # hundreds of sources share one index
+    def has_all(index: Input | None) -> bool:
+        indexed = _config_of(index).sets if index else ()
+        return all(any(same_data(each, text) for each in indexed if each.subpath == text.subpath) for text in wanted)
+
+    screens = {each: _config_of(_config_of(each).removals) for each in curated}
+    return [
+        each
+        for each, screen in screens.items()
+        if not has_all(screen.evaluation) or (passages and not screen.decontaminate)
+    ]
 
 
 def warn_unless_kept_out(mixtures: Iterable[Mixture], eval_sets: Mapping[str, Input]) -> None:
     """Tell the user, before anything trains, if a run would be scored on another corpus's held-out text."""
     trained = curated_texts(mixtures)
-    for tokens in eval_sets.values():
-        if isinstance(config := _config_of(tokens), TokenizeSetsConfig) and (text := config.sets.get(tokens.subpath)):
-            for each in (each for each in trained if is_of_named_corpus(each) or is_of_named_corpus(text)):
-                if not keeps_out(each, text, passages=False):
-                    _warn_once(each.label.rsplit("/", 2)[0], str(tokens.producer))
+    if not any(map(is_of_named_corpus, (*trained, *eval_sets.values()))):
+        return
+    held_out = [tokens for tokens in eval_sets.values() if isinstance(_config_of(tokens), TokenizeSetsConfig)]
+    for each in exposed_to((eval_set("", tokens).data for tokens in held_out), trained, passages=False):
+        _warn_once(each.label.rsplit("/", 2)[0], str(held_out[0].producer))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 from marin import ExecutorStep, Input, MarinError
 from marin.data.curation.overlap import find_overlap
-from marin.data.kept_out import curated_texts, is_of_named_corpus, keeps_out
+from marin.data.kept_out import curated_texts, exposed_to, is_of_named_corpus
 from marin.data.tasks.eval_sets import EvalSet, eval_set
 from marin.evaluate import evaluate
 from marin.evaluate.scores import Scores, SetScore
@@ -36,7 +36,7 @@ def common_text(name: str, runs: Sequence[TrainConfig]) -> dict[str, EvalSet] | 
         return None
     sets = {key: eval_set(key, tokens) for key, tokens in runs[0].eval_sets.items()}
     texts = {key: each.data for key, each in sets.items()}
-    exposed = [each for each in trained if not all(keeps_out(each, text, passages=True) for text in texts.values())]
+    exposed = exposed_to(texts.values(), trained, passages=True)
     if not exposed:
         return None if all(same_held_out(run, runs[0]) for run in runs) else sets
     overlap = find_overlap(f"{name}/overlap", texts, {}, tuple(sorted(exposed, key=lambda each: each.label)))
