@@ -61,4 +61,4 @@ def card_in_use(operation: Operation) -> Card | None:
 def utilisation_of(run: RunSpec, tokens_per_second: float) -> float | None:
     """The model's FLOPs as a share of the cards' dense bfloat16 peak. Recomputation does not count. None on a CPU."""
     card = card_in_use(run.operation)
-    return card and tokens_per_second * run.flops_per_token / (card.peak_flops * jax.device_count())
+    return tokens_per_second * run.flops_per_token / (card.peak_flops * jax.device_count()) if card else None

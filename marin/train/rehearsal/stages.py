@@ -92,7 +92,7 @@ class Rehearsal:
 
     def _count_devices(self) -> None:
         operation, card = self._run.operation, card_in_use(self._run.operation)
-        self._record.card = card and card.name
+        self._record.card = card.name if card else None
         found = f"{jax.device_count()} x {jax.local_devices()[0].device_kind} on {plural(self._ctx.world_size, 'node')}"
         if operation.resources.gpu and jax.device_count() != operation.devices:
             raise MarinError(f"The run asks for {operation.devices} devices, and got {found}. Check --backend.")
