@@ -125,10 +125,10 @@ class Transformer(eqx.Module):
 
             return target_losses(ends.objective, hidden, rows, self.shape, score, ends._project)
 
-        weights = place(weights.astype(jnp.float32), rows_over(*BATCH))
         (losses, cross_entropy, own), (routing, terms) = self._run(
             finish, self.kernels, tokens, segments, targets, weights
         )
+        weights = place(weights.astype(jnp.float32), rows_over(*BATCH))
         return mean_loss(losses, cross_entropy, terms | own, weights, routing)
 
     def rebalanced(self, totals: Totals) -> Self:

@@ -82,8 +82,8 @@ class LevanterNetwork(eqx.Module):
 
             return target_losses(own, hidden, rows, self.shape, score, functools.partial(self._logits, head=head))
 
-        weights = place(weights.astype(jnp.float32), rows_over(*BATCH))
         (losses, cross_entropy, terms), auxiliary = self._run(finish, tokens, segments, targets, weights)
+        weights = place(weights.astype(jnp.float32), rows_over(*BATCH))
         loss, totals = mean_loss(losses, cross_entropy, terms, weights, None)
         return loss + auxiliary.mean(), totals
 
