@@ -219,7 +219,7 @@ def _transformed(record: Any, transform: Transform, request: Request) -> dict[st
         return None
     if isinstance(made, str):
         return {text_field: made, **scores}
-    if isinstance(made, Mapping) and isinstance(text := _lookup(made := dict(made), text_field), str):
+    if isinstance(made, Mapping) and isinstance(text := _lookup(made, text_field), str):
         own = {field: score for field in score_fields if not isinstance(score := _lookup(made, field), BadRecord)}
         return {text_field: text, **scores, **own}
     return BadRecord(
@@ -260,7 +260,7 @@ def _score(value: Any, decimal_mark: str | None) -> float:
         raise ValueError(f"which {problem}" if "could mean" in str(problem) else "not a number such as 0.75") from None
 
 
-def _lookup(record: dict[str, Any], name: str) -> Any:
+def _lookup(record: Mapping[str, Any], name: str) -> Any:
     """A field by its name, or a nested one as `outer.inner`."""
     if name in record:
         return record[name]
