@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from marin.drawing.vega import GREEN, GREY, RED, THEME, Spec
-from marin.scaling.trial_charts import SHADES
+from marin.scaling.trials.charts import SHADES
 from marin.train import Run
 
 MOST_POINTS = 400

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from data_browser.states import LaunchState
 from data_browser.visit import Visit
 from marin.executor import Attempt
-from marin.scaling.comparison_step import COMPARISON_FILE
-from marin.scaling.sweeps import SWEEP_FILE
+from marin.scaling.trials.comparison_step import COMPARISON_FILE
+from marin.scaling.trials.sweeps import SWEEP_FILE
 
 FINDINGS = {"comparison": COMPARISON_FILE, "sweep": SWEEP_FILE}  # a view, and the file by which it knows a result
 _MOST_CHARTS = 24

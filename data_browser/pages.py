@@ -29,7 +29,7 @@ from marin.executor import Launch
 from marin.executor.store.redaction import redact_url
 from marin.executor.upkeep.catalog import size_of
 from marin.report.templating import template_environment
-from marin.scaling.comparison import times
+from marin.scaling.trials.comparison import times
 
 VIEWS: dict[str, Callable[[Visit], Shown]] = {
     "index": experiments,

@@ -15,7 +15,7 @@ from upath import UPath
 from data_browser.viewers.paging import Window, take_page
 from data_browser.visit import Shown
 from marin.basics.delimited import BrokenRowError, Layout, find_layout, read_rows
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.basics.text import BYTE_ORDER_MARK, INVALID, MARK_INVALID, SPREADSHEET, checked_encoding, encoding_of
 from marin.data.reading.formats import (
     HEADER_SEARCH_LINES,

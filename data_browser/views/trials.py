@@ -7,9 +7,9 @@ from data_browser.visit import Shown, Visit
 from marin.executor import Attempt
 from marin.executor.config.encoding import child_path
 from marin.scaling import read_comparison
-from marin.scaling.comparison import HEADINGS
-from marin.scaling.sweeps import read_sweep
-from marin.scaling.trial_charts import losses_chart, sweep_chart, worth_chart
+from marin.scaling.trials.charts import losses_chart, sweep_chart, worth_chart
+from marin.scaling.trials.comparison import HEADINGS
+from marin.scaling.trials.sweeps import read_sweep
 from marin.train import Run, read_run
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 
 _SUFFIXES = (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3))
 # An underscore inside a word is not emphasis.
@@ -17,7 +17,7 @@ def quantity(value: Any) -> str:
     if not is_number(value) or not math.isfinite(value):
         return str(value)
     if abs(value) >= 1e15:
-        return _power_of_ten(value)
+        return short_flops(value)
     if abs(value) < 1e4:
         return f"{value:,.0f}" if abs(value) >= 1e3 else f"{value:.4g}"
     suffix, size = next((suffix, size) for suffix, size in _SUFFIXES if abs(value) >= size)
@@ -39,13 +39,29 @@ def column(values: Sequence[Any]) -> list[str]:
 
 def _measure(value: float) -> str:
     if abs(value) >= 1e7:
-        return _power_of_ten(value)
+        return short_flops(value)
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _power_of_ten(value: float) -> str:
-    mantissa, exponent = f"{value:.2e}".split("e")
-    return f"{mantissa}e{int(exponent)}"
+def short_count(value: float) -> str:
+    """22.8B, for parameters and tokens."""
+    value = float(f"{value:.3g}")
+    return next((f"{value / size:g}{suffix}" for suffix, size in _SUFFIXES if value >= size), f"{value:g}")
+
+
+def short_flops(value: float) -> str:
+    """2.61e24."""
+    return f"{value:.2e}".replace("e+0", "e").replace("e+", "e")
+
+
+def short_factor(value: float) -> str:
+    """337x, 5.9x."""
+    return f"{value:,.0f}x" if value >= 10 else f"{value:.2g}x"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """A list for a message, such as "a, b and 3 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def byte_size(count: float) -> str:

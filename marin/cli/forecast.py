@@ -121,7 +121,7 @@ def print_caveats(caveats: list[str]) -> None:
 
 
 def _print_forecast(result: Forecast) -> None:
-    from marin.scaling.quantities import short_count, short_factor, short_flops
+    from marin.basics.formatting import short_count, short_factor, short_flops
 
     rungs = result.fit.rungs
     shown = [rung for at, rung in enumerate(rungs) if rung.off_trend or at >= len(rungs) - _MOST_RUNGS_SHOWN]

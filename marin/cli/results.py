@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from marin.basics.formatting import byte_size, duration
+from marin.basics.formatting import byte_size, duration, first_few
 from marin.cli.common import add_command, add_step, moment, open_store, plain, print_json, print_table
 from marin.errors import MarinError
 from marin.executor.config.differences import flatten
@@ -136,8 +136,7 @@ def logs(arguments: argparse.Namespace) -> int:
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
     if others:
-        more = f" and {len(others) - 5} more" if len(others) > 5 else ""
-        print(f"Other logs, for --stream: {', '.join(others[:5])}{more}", file=sys.stderr)
+        print(f"Other logs, for --stream: {first_few(others, 5)}", file=sys.stderr)
     return 0
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from marin import Input
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.errors import MarinError
 
 EVERYTHING = "all"

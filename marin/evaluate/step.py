@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from marin import Context, ExecutorStep, Input, MarinError
-from marin.basics.number_checks import is_count
+from marin.basics.numeric import is_count
 from marin.data import Source, Task
 from marin.data.spec import check_set_name
 from marin.data.tasks.eval_sets import EvalSet, eval_set

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.errors import MarinError
 from marin.markers import added
 from marin.model import parts

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from marin.basics.rounding import six_digits
+from marin.basics.numeric import six_digits
 from marin.errors import MarinError
 from marin.model.config import check_overrides
 from marin.model.parts import require_comparable

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.errors import MarinError
 from marin.model.optimizer_config import Optimizer
 

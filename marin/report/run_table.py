@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from marin.basics.formatting import markdown_escaped, printable
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.errors import MarinError
 from marin.executor.options import suggestion
 from marin.scaling.tables import csv_text

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marin import ExecutorStep, Input, MarinError
-from marin.basics.formatting import printable
+from marin.basics.formatting import printable, short_factor
 from marin.basics.stored import require_known_format
 from marin.data import read_composition, read_epochs, read_mixture
 from marin.evaluate import read_samples, read_scores
@@ -18,7 +18,6 @@ from marin.executor.upkeep.catalog import find
 from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.report.findings import Findings
 from marin.scaling import read_forecast
-from marin.scaling.quantities import short_factor
 from marin.scaling.results import error_text
 from marin.train import read_run
 from marin.train.run_records import RunRecord

@@ -2,7 +2,7 @@
 
 import jinja2
 
-from marin.scaling.quantities import short_count, short_factor, short_flops
+from marin.basics.formatting import short_count, short_factor, short_flops
 from marin.scaling.results import error_text
 
 

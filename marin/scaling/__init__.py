@@ -1,12 +1,12 @@
 """Ladders of small runs, their forecasts, comparisons and sweeps, and verdicts on a run against a forecast."""
 
-from marin.scaling.comparison import Comparison
-from marin.scaling.comparison_step import compare, read_comparison
 from marin.scaling.costs import costs_text, hero_days_within
 from marin.scaling.design import Design, Size
 from marin.scaling.results import Estimate, Fit, Forecast, Method, Target
 from marin.scaling.steps import fit, forecast, ladder, read_fit, read_forecast
-from marin.scaling.sweeps import Sweep, SweepResult, read_sweep, sweep
+from marin.scaling.trials.comparison import Comparison
+from marin.scaling.trials.comparison_step import compare, read_comparison
+from marin.scaling.trials.sweeps import Sweep, SweepResult, read_sweep, sweep
 from marin.scaling.verdict import Verdict, judge_run
 
 __all__ = [

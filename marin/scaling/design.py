@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from marin.basics.formatting import table
-from marin.basics.rounding import six_digits
+from marin.basics.numeric import six_digits
 from marin.errors import MarinError
 from marin.executor.options import suggestion
 from marin.model import LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig, recipe_shape

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from marin.basics.formatting import short_factor
 from marin.errors import MarinError
 from marin.scaling.curves import Curve, Point
 from marin.scaling.estimator import Estimator, sizes_of
 from marin.scaling.law import Array, Priors, predict_losses
-from marin.scaling.quantities import short_factor
 from marin.scaling.results import Backtest, Estimate, Fit, Method, Rung, error_text, forecast_error
 
 MIN_RUNS = 3

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from marin.basics.formatting import short_count, short_factor
 from marin.errors import MarinError
 from marin.scaling.curves import CHECKPOINTS, Curve
 from marin.scaling.estimator import Estimator, sizes_of
 from marin.scaling.fitting import MIN_RUNS, MIN_SPAN, banded, completed, fit_ladder
 from marin.scaling.law import Array
-from marin.scaling.quantities import short_count, short_factor
 from marin.scaling.results import Checkpoint, Estimate, Fit, Forecast, Method, Target, TrendPoint
 
 MAX_EXTRAPOLATION = 100_000

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from marin.basics.formatting import short_count
 from marin.basics.number_text import parse_quantity
 from marin.errors import MarinError
 from marin.scaling.curves import HEALTH_FIGURES, Curve, Point
-from marin.scaling.quantities import short_count
 from marin.scaling.results import Target
 from marin.scaling.tables import Row, csv_text, read_rows
 

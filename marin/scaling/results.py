@@ -6,10 +6,10 @@ import math
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
+from marin.basics.formatting import short_factor
 from marin.basics.stored import FORMAT, require_known_format
 from marin.errors import MarinError
 from marin.scaling.curves import Curve, Point, interpolate
-from marin.scaling.quantities import short_factor
 
 Z_90 = 1.645  # standard deviations to each end of a 90% interval
 _POOR_BACKTEST = 0.02  # A backtest that misses by more is a caveat, even inside its interval.

@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from marin.basics.formatting import short_count
 from marin.errors import MarinError
 from marin.scaling.curves import CHECKPOINTS, HEALTH_FIGURES, PROGRESS_SLACK, Curve, Point, curve_of
-from marin.scaling.quantities import short_count
 from marin.scaling.results import Z_90, Estimate, Forecast, error_text, forecast_error
 from marin.train import Run
 

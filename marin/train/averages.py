@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, Input, MarinError
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.data.spec import MEGABYTE
 from marin.data.tokens.tokenizer import load_tokenizer
 from marin.executor.config.encoding import encode_config

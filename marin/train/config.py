@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from marin import Input, Resources, added, unhashed
-from marin.basics.number_checks import is_count, is_number
+from marin.basics.numeric import is_count, is_number
 from marin.data import Mixture
 from marin.errors import MarinError
 from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig

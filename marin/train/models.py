@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeGuard, runtime_checkable
 
 from marin import ExecutorStep, Input, MarinError
-from marin.basics.number_checks import is_count
+from marin.basics.numeric import is_count
 from marin.model import LevanterModel
 from marin.model.levanter.declared import AnyModel
 from marin.train.config import Operation, TrainConfig

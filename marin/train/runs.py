@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from marin import Input, MarinError
+from marin.basics.formatting import first_few
 from marin.executor import Store
 from marin.executor.step import KEY, check_name
 from marin.executor.store import records
@@ -192,8 +193,7 @@ def _natural_order(name: str) -> list[tuple[str, int]]:
 def _known_runs(store: Store) -> str:
     entries = [entry for step in store.names() for entry in store.entries(step)[-1:]]
     runs = sorted(_latest_phases(store, entries), key=_natural_order)
-    more = f" and {len(runs) - _MOST_NAMED} more" if len(runs) > _MOST_NAMED else ""
-    return f"Its runs are {', '.join(runs[:_MOST_NAMED])}{more}." if runs else "It holds no runs: check --prefix."
+    return f"Its runs are {first_few(runs, _MOST_NAMED)}." if runs else "It holds no runs: check --prefix."
 
 
 def _continued(record: RunRecord) -> Reference | None:

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from marin import Context, ExecutorStep, Input
-from marin.basics.number_checks import is_count
-from marin.basics.rounding import six_digits
+from marin.basics.numeric import is_count, six_digits
 from marin.data import Mixture
 from marin.data.kept_out import warn_unless_kept_out
 from marin.data.mixing.mixture import EPOCHS

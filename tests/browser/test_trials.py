@@ -7,7 +7,8 @@ from playwright.sync_api import expect
 
 from marin import run_steps
 from marin.cli import main
-from marin.scaling import compare, read_comparison, sweeps
+from marin.scaling import compare, read_comparison
+from marin.scaling.trials import sweeps
 from tests.browser.outputs import HOSTILE
 from tests.browser.serving import serving
 from tests.scaling.rehearsed import DESIGN, EVAL_SETS, MIXTURE, TARGET, rehearsed, seeds

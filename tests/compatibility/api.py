@@ -18,12 +18,12 @@ PACKAGES = [
 ]
 # Users are handed these, and never import them.
 HANDED = {
-    "Effect": "marin.scaling.comparison:RungEffect",
-    "Measured": "marin.scaling.comparison:Measured",
-    "Seeds": "marin.scaling.comparison:Seeds",
-    "SweepPoint": "marin.scaling.sweeps:SweepPoint",
+    "Effect": "marin.scaling.trials.comparison:RungEffect",
+    "Measured": "marin.scaling.trials.comparison:Measured",
+    "Seeds": "marin.scaling.trials.comparison:Seeds",
+    "SweepPoint": "marin.scaling.trials.sweeps:SweepPoint",
     "TextModel": "marin.evaluate.generation:TextModel",
-    "Variant": "marin.scaling.comparison:Variant",
+    "Variant": "marin.scaling.trials.comparison:Variant",
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from marin import Context, ExecutorStep, Input, added
-from marin.basics.rounding import six_digits
+from marin.basics.numeric import six_digits
 from marin.data.corpus import Corpus
 from marin.data.selection import EVERYTHING, QUALITY_LEVELS, check_weights, parse_selector, read_weights
 from marin.data.spec import check_mixture, require_range, sources_of

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from marin import Input, MarinError, added
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.model.levanter.declared import AnyModel
 from marin.train.models import Model, model_of
 

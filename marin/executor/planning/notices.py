@@ -9,7 +9,7 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
-from marin.basics.formatting import plural
+from marin.basics.formatting import first_few, plural
 from marin.executor.fingerprint.loaded import changed_modules
 from marin.executor.planning.corrections import correction_notice, made_with, rerun_flag
 from marin.executor.planning.node import Node
@@ -49,8 +49,7 @@ def _uncovered_notice(plan: Plan, recorded: dict[Node, dict]) -> str | None:
     }
     if not changes:
         return None
-    names = sorted({name for found in changes.values() for name in found})
-    shown = ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES))
+    shown = first_few(sorted({name for found in changes.values() for name in found}), _MOST_NAMES)
     return (
         f"{plural(len(changes), 'cached result')} ran beside code that has changed since, in ways that no key covers "
         f"({shown}). If that can matter: {rerun_flag(changes, [node.name for node in plan.nodes])}"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from marin.basics.formatting import first_few
 from marin.errors import MarinError
 from marin.executor.planning.file_names import entry_by_names, name_rule
 from marin.executor.planning.node import Lookup, Node
@@ -127,7 +128,7 @@ class Plan:
         elif producer.result and producer.finished:
             raise MarinError(
                 f"Step {node.name} needs the part {found.part} of {producer.name}, which finished without it, or "
-                f"pruned it. Its parts are: {_some(list(producer.result.parts))}."
+                f"pruned it. Its parts are: {first_few(list(producer.result.parts), 20) or 'none'}."
             )
         else:
             return None
@@ -135,7 +136,7 @@ class Plan:
         if found.subpath and not content.manifest:
             raise MarinError(
                 f"Step {node.name} needs {found.label}, which that step did not write. "
-                f"It wrote: {_some(list(whole.manifest))}."
+                f"It wrote: {first_few(list(whole.manifest), 20) or 'none'}."
             )
         return content
 
@@ -200,7 +201,3 @@ class Plan:
         began = node.resumes.start.time
         later = [run for run in runs if run.name == node.name and run.attempts[-1].start.time > began]
         return None if node.entry.costly else next(reversed(later), None)
-
-
-def _some(names: list[str], limit: int = 20) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "") or "none"

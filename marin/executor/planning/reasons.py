@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from marin.basics.formatting import plural, quantity
+from marin.basics.formatting import first_few, plural, quantity
 from marin.executor.planning.node import Node
 from marin.executor.planning.notices import changes_since_last_attempt
 from marin.executor.planning.plan import Plan
@@ -72,8 +72,7 @@ def _causes(node: Node, previous: Entry | None) -> list[str]:
         return [f"its settings wait for the choice of {node.undecided[-1].name}"]
     causes += differences(node, previous) if previous else ["new"]
     if node.state == "waits":
-        first, *others = node.unknowns
-        causes.append(f"waits for {first.name}" + (f" and {len(others)} more" if others else ""))
+        causes.append(f"waits for {first_few([other.name for other in node.unknowns], 1)}")
     return causes or ["its key changed"]
 
 

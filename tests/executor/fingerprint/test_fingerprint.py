@@ -216,13 +216,13 @@ def test_a_version_keeps_the_key_and_the_plan_names_what_changed(tmp_path):
 
 def test_marins_own_code_is_watched_but_not_hashed(tmp_path):
     def fn(config, ctx):
-        from marin.basics.rounding import six_digits
+        from marin.basics.numeric import six_digits
 
         return six_digits(1.0)
 
     assert not any("six_digits" in name for name in Identifier().identify(ExecutorStep("s", fn)).code.names)
     watched = Identifier().identify(ExecutorStep("s", fn, version="1")).watched()
-    assert "marin.basics.rounding.six_digits" in watched["marin"]
+    assert "marin.basics.numeric.six_digits" in watched["marin"]
 
 
 STATEFUL = """

@@ -120,7 +120,7 @@ def test_a_save_that_fails_stops_the_run_and_loses_no_earlier_checkpoint(tiny, m
 @pytest.mark.optional
 @pytest.mark.timeout(600)
 def test_real_processes_write_each_object_once_under_the_limit_of_gcs():
-    benchmark = Path(__file__).parents[2] / "benchmarks" / "checkpoints.py"
+    benchmark = Path(__file__).parents[3] / "benchmarks" / "checkpoints.py"
     printed = subprocess.run(
         [sys.executable, benchmark, "--processes", "3"], capture_output=True, text=True, check=True
     )

@@ -10,7 +10,7 @@ from marin.data.curation.overlap import read_overlap
 from marin.data.stored.shards import read_stats
 from marin.evaluate import Scores, SetScore
 from marin.scaling import Design, Size, compare, ladder
-from marin.scaling.common_text import bits_per_byte, caveats
+from marin.scaling.trials.common_text import bits_per_byte, caveats
 from marin.train import midtrain
 from tests.data.corpora import prose, texts_of, write_source
 from tests.scaling.rehearsed import TARGET

@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 import pytest
 
 from marin import MarinError
-from marin.scaling.comparison import Measured, comparison_from
-from marin.scaling.worth import compare_losses
+from marin.scaling.trials.comparison import Measured, comparison_from
+from marin.scaling.trials.worth import compare_losses
 from tests.scaling.ladders import HERO, SIZES, true_loss
-from tests.scaling.simulated import fading, ladder, rates, trial
+from tests.scaling.trials.simulated import fading, ladder, rates, trial
 
 
 def compared(variant, baseline=None):

@@ -10,9 +10,16 @@ from marin import ExecutorStep, Input, MarinError, added
 from marin.basics.stored import read_stored, write_stored
 from marin.evaluate import read_scores
 from marin.executor.upkeep.named import Prefix, Result, result_file
-from marin.scaling.common_text import bits_per_byte, caveats, common_text, same_held_out, score_label, score_rungs
-from marin.scaling.comparison import BITS_PER_BYTE, Comparison, Seeds, comparison_from
 from marin.scaling.results import Target
+from marin.scaling.trials.common_text import (
+    bits_per_byte,
+    caveats,
+    common_text,
+    same_held_out,
+    score_label,
+    score_rungs,
+)
+from marin.scaling.trials.comparison import BITS_PER_BYTE, Comparison, Seeds, comparison_from
 from marin.train import Run, read_run
 from marin.train.config import TrainConfig
 
@@ -113,8 +120,8 @@ def _check_ladder(
 
 def run_compare(config: CompareConfig, ctx: Context) -> None:
     from marin.drawing.images import to_pdf, to_svg
-    from marin.scaling.trial_charts import worth_chart
-    from marin.scaling.worth import compare_losses
+    from marin.scaling.trials.charts import worth_chart
+    from marin.scaling.trials.worth import compare_losses
 
     found: dict[str, dict[str, dict[int, Run]]] = {}
     for run in config.runs:

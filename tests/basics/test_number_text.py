@@ -1,7 +1,7 @@
 import pytest
 
+from marin.basics.formatting import short_count
 from marin.basics.number_text import parse_quantity
-from marin.scaling.quantities import short_count
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_a_config_for_transformers_reads_back_as_the_same_model_or_is_refused():
 
 def measured_by(script, *arguments, python=sys.executable, **variables):
     command = [python, Path(__file__).with_name(script), *arguments]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])} | variables
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])} | variables
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

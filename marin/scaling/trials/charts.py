@@ -20,11 +20,11 @@ from marin.drawing.vega import (
     loss_axis,
     low_to_high,
 )
-from marin.scaling.comparison import NATS
+from marin.scaling.trials.comparison import NATS
 
 if TYPE_CHECKING:
-    from marin.scaling.comparison import Comparison
-    from marin.scaling.sweeps import SweepResult
+    from marin.scaling.trials.comparison import Comparison
+    from marin.scaling.trials.sweeps import SweepResult
 
 SHADES = [BLUE, ORANGE, GREEN, RED, "#8a5cc2", "#1596a8", "#b5892b", "#cc5fa0"]
 

@@ -1,11 +1,11 @@
-"""Comparisons of simulated ladders, whose true worth is known. `python -m tests.scaling.simulated` prints the rates."""
+"""Comparisons of simulated ladders, whose true worth is known. Run as a module, it prints the rates."""
 
 import math
 import random
 from collections import Counter
 
-from marin.scaling.comparison import BETTER, Seeds
-from marin.scaling.worth import compare_losses
+from marin.scaling.trials.comparison import BETTER, Seeds
+from marin.scaling.trials.worth import compare_losses
 from tests.scaling.ladders import HERO, SIZES, true_loss
 
 NOISE = 0.004  # of one run's loss

@@ -7,8 +7,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from marin.basics.formatting import printable, table
-from marin.scaling.quantities import short_factor, short_flops
+from marin.basics.formatting import printable, short_factor, short_flops, table
 
 BETTER, WORSE, WITHIN_NOISE, UNCERTAIN, NOISE_UNKNOWN = "better", "worse", "within noise", "uncertain", "noise unknown"
 NATS, BITS_PER_BYTE = "nats a token", "bits per byte"

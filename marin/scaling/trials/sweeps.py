@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 
 from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.formatting import table
-from marin.basics.number_checks import is_number
+from marin.basics.numeric import is_number
 from marin.basics.stored import read_stored, write_stored
 from marin.data import Mixture
 from marin.executor.planning.choices import CHOICE_FILE, choose

@@ -13,9 +13,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from marin.basics.rounding import six_digits
+from marin.basics.numeric import six_digits
 from marin.errors import MarinError
-from marin.scaling.comparison import (
+from marin.scaling.estimator import Estimator
+from marin.scaling.law import Array, predict_losses
+from marin.scaling.results import Z_90, Target
+from marin.scaling.trials.comparison import (
     BETTER,
     MOST_WORTH,
     NOISE_UNKNOWN,
@@ -29,9 +32,6 @@ from marin.scaling.comparison import (
     Seeds,
     Variant,
 )
-from marin.scaling.estimator import Estimator
-from marin.scaling.law import Array, predict_losses
-from marin.scaling.results import Z_90, Target
 
 type Ladder = Mapping[str, Seeds]
 

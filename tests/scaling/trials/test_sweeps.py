@@ -4,7 +4,7 @@ import pytest
 
 from marin import MarinError
 from marin.scaling import sweep
-from marin.scaling.sweeps import SweepPoint, judge_sweep
+from marin.scaling.trials.sweeps import SweepPoint, judge_sweep
 
 
 def points(losses, flops=()):

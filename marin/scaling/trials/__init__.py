@@ -1,0 +1,1 @@
+"""Trying an idea on small runs: comparisons of ladders, and sweeps."""
