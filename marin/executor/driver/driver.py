@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -78,10 +79,11 @@ def launch(steps: Iterable[ExecutorStep], settings: Settings, stream: TextIO) ->
 def _agreed_plan(steps: list[ExecutorStep], settings: Settings, store: Store, origin: Origin, display: Display) -> Plan:
     choices = None
     while True:
-        nodes = build_graph(steps)
-        only = matching(nodes, "run_only", settings.run_only)
-        choices = choices or _choices(nodes, settings)
-        plan = Plan(store, select(nodes, only), choices, origin.series)
+        with _without_collecting_garbage():
+            nodes = build_graph(steps)
+            only = matching(nodes, "run_only", settings.run_only)
+            choices = choices or _choices(nodes, settings)
+            plan = Plan(store, select(nodes, only), choices, origin.series)
         explain(plan)
         display.say(plan_text(plan.nodes, in_full=settings.dry_run))
         for notice in notices(plan):
@@ -98,6 +100,18 @@ def _agreed_plan(steps: list[ExecutorStep], settings: Settings, store: Store, or
         # Ask one question and plan again, because keeping a run may leave the steps after it cached.
         if not consent.ask(plan, *next(iter(questions.items()))):
             raise MarinError("Nothing was run.")
+
+
+@contextlib.contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """Nearly all that planning makes stays alive, so looking for cycles in it only slows a launch down."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _choices(nodes: list[Node], settings: Settings) -> Choices:

@@ -108,12 +108,7 @@ def native_base(kind: type) -> type | None:
 def attributes_of(instance: Any, owners: Collection[type] | None = None) -> dict[str, Any]:
     """Sorted, without cached properties. `owners` limits the classes whose slots are read."""
     kind: type = type(instance)
-    slots = [
-        name
-        for base in (kind.__mro__ if owners is None else owners)
-        for name, member in vars(base).items()
-        if inspect.ismemberdescriptor(member)
-    ]
+    slots = [name for base in (kind.__mro__ if owners is None else owners) for name in _slots_of(base)]
     found = {
         name: getattr(instance, name, None)
         for name in sorted({*getattr(instance, "__dict__", ()), *slots} - _BOOKKEEPING)
@@ -126,6 +121,11 @@ def attributes_of(instance: Any, owners: Collection[type] | None = None) -> dict
         for name, value in found.items()
         if not name.startswith("__") or not (id(value) in shown or is_blank(value))
     }
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[str]:
+    return [name for name, member in vars(kind).items() if inspect.ismemberdescriptor(member)]
 
 
 def is_blank(value: Any) -> bool:
