@@ -1,11 +1,11 @@
 """The share of assignments that the default all-to-all drops, on CPU devices with a router that was trained here.
 
 python benchmarks/dropped.py node
-python benchmarks/dropped.py full    # takes 8 GB
+python benchmarks/dropped.py full    # takes 7 GB
 
 A narrow model with the scale's experts trains on the text of the installed packages. It then reads new text on as many
-devices as one domain has, each with as many tokens as a GPU exchanges at once. As in training, each stretch of the
-scale's context comes from one source, which is what makes a device's load uneven.
+devices as one domain has. As in training, each stretch of the scale's context comes from one source, which is what
+makes a device's load uneven.
 """
 
 import argparse
@@ -31,7 +31,9 @@ from scales import SCALES
 
 SOURCES, BYTES_OF_EACH = ("manuals", "docstrings", "code", "headers"), 3e6
 WIDTH, VOCAB_SIZE, CONTEXT, BATCH = 32, 2048, 32, 128
-TOKENS_OF_A_DEVICE = {"node": 32_768, "full": 16_384}  # a microbatch, and a recomputed piece
+# For `node`, a microbatch. A GB200 exchanges four sequences at once, but 64 CPU devices would need over 20 GB for
+# that, so here each has one. Its load is then less even than a GPU's would be.
+TOKENS_OF_A_DEVICE = {"node": 32_768, "full": 4096}
 
 
 def tokenized_sources() -> list[np.ndarray]:
