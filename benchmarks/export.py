@@ -1,9 +1,11 @@
-"""The peak memory of an export, on a checkpoint that is many times a shard. It needs Linux, and 10 GB of disk.
+"""The peak memory of an export or an average, on a checkpoint of many shards. It needs Linux, and 10 GB of disk.
 
 python benchmarks/export.py --shard_megabytes 250 1000
+python benchmarks/export.py --shard_megabytes 500 --models 2 4   # the mean of so many copies
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import tempfile
@@ -37,17 +39,18 @@ def write_checkpoint(folder: str) -> None:
     Path(folder, "manifest.json").write_text(json.dumps({"arrays": rows}))
 
 
-def write(config: tuple[str, float], ctx: Context) -> None:
+def write(config: tuple[str, float, int], ctx: Context) -> None:
     from marin.train.weights.folder import write_weights
     from marin.train.weights.layout import own_tensors
     from marin.train.weights.stored import StoredWeights, model_arrays
 
     folder = to_path(config[0])
-    write_weights([StoredWeights(folder)], own_tensors(model_arrays(folder), "float32"), config[1] * 1e6, ctx)
+    sources = [StoredWeights(folder, share=1 / config[2])] * config[2]
+    write_weights(sources, own_tensors(model_arrays(folder), "float32"), config[1] * 1e6, ctx)
 
 
-def measure(folder: str, shard_megabytes: float) -> str:
-    step, started = ExecutorStep("export", write, (folder, shard_megabytes)), time.monotonic()
+def measure(folder: str, shard_megabytes: float, models: int) -> str:
+    step, started = ExecutorStep("export", write, (folder, shard_megabytes, models)), time.monotonic()
     with tempfile.TemporaryDirectory() as store:
         sizes = [file.stat().st_size for file in run_steps([step], prefix=store, backend="inline")[step].files]
         seconds = time.monotonic() - started
@@ -58,12 +61,13 @@ def measure(folder: str, shard_megabytes: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shard_megabytes", type=float, nargs="+", default=[250, 1000])
+    parser.add_argument("--models", type=int, nargs="+", default=[1])
     arguments = parser.parse_args()
     fresh = multiprocessing.get_context("spawn")  # a process for each, so that each peak is its own
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
         pool.submit(write_checkpoint, folder).result()
-        for size in arguments.shard_megabytes:
-            print(f"Shards of {size:g} MB. {pool.submit(measure, folder, size).result()}")
+        for size, models in itertools.product(arguments.shard_megabytes, arguments.models):
+            print(f"Shards of {size:g} MB, from {models}. {pool.submit(measure, folder, size, models).result()}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from marin import ExecutorStep, MarinError, Outcome, executor_main
 from marin.data import mix
 from marin.evaluate import evaluate, export, read_scores
 from marin.executor import Action
-from marin.model import recipe_optimizer
+from marin.model import ModelConfig, OptimizerConfig, recipe_optimizer
 from marin.train import average, checkpoint, train
 
 
@@ -41,6 +41,7 @@ def build(options: Options) -> list[ExecutorStep] | Action:
 
     # Longer sequences and fewer of them, under a new schedule that warms up to a fifth of the first run's peak rates.
     short, batch = base.model, max(1, base.batch // options.factor)
+    assert isinstance(short, ModelConfig) and isinstance(base.optimizer, OptimizerConfig)  # the recipe's
     context, window = options.factor * short.context, options.factor * short.window
     rope_theta = options.factor * short.rope_theta if options.rope_theta is None else options.rope_theta
     rates = {"lr": base.optimizer.lr / 5, "adam_lr": base.optimizer.adam_lr / 5}
