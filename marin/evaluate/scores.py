@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from marin.basics.stored import read_stored, write_stored
+from marin.basics.stored import from_plain, read_stored, write_stored
 from marin.executor.upkeep.named import Prefix, Result, result_file
 
 if TYPE_CHECKING:
@@ -115,18 +115,4 @@ def write_scores(folder: UPath, scores: Mapping[str, Scores]) -> None:
 
 def read_scores(result: Result, *, prefix: Prefix = None) -> dict[str, Scores]:
     """The scores of an evaluate step, by the labels of its models and in their order."""
-    models = read_stored(result_file(result, SCORES_FILE, prefix))["models"]
-    return {label: _scores(row) for label, row in models.items()}
-
-
-def _scores(row: dict[str, Any]) -> Scores:
-    means = {name: row[name] and Mean(**row[name]) for name in ("macro", "micro")}
-    sets = {name: _score(SetScore, score) for name, score in row["sets"].items()}
-    tasks = {name: _score(TaskScore, score) for name, score in row["tasks"].items()}
-    return Scores(context=row["context"], open_model=row["open_model"], sets=sets, tasks=tasks, **means)
-
-
-def _score[T](kind: type[T], row: dict[str, Any]) -> T:
-    if positions := row.get("by_position"):
-        row = row | {"by_position": [PositionLoss(**each) for each in positions]}
-    return kind(**row | {"unseen": row["unseen"] and kind(**row["unseen"])})
+    return from_plain(dict[str, Scores], read_stored(result_file(result, SCORES_FILE, prefix))["models"])

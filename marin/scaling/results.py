@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
 from marin.basics.formatting import short_factor
-from marin.basics.stored import FORMAT, require_known_format
+from marin.basics.stored import FORMAT, from_plain, without_format
 from marin.errors import MarinError
-from marin.scaling.curves import Curve, Point, interpolate
+from marin.scaling.curves import Curve, interpolate
 
 Z_90 = 1.645  # standard deviations to each end of a 90% interval
 _POOR_BACKTEST = 0.02  # A backtest that misses by more is a caveat, even inside its interval.
@@ -137,16 +137,7 @@ class Fit:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Fit:
-        require_known_format(data["format"], "This forecast")
-        rungs = []
-        for rung in data["rungs"]:
-            points = tuple(Point(**point) for point in rung["curve"]["points"])
-            rungs.append(Rung(**rung | {"curve": Curve(**rung["curve"] | {"points": points})}))
-        backtest = None
-        if test := data["backtest"]:
-            estimate = Estimate(**test["forecast"])
-            backtest = Backtest(test["run"], test["progress"], test["extrapolation"], estimate, test["loss"])
-        return Fit(Method(**data["method"]), rungs, backtest, data["notes"])
+        return from_plain(Fit, without_format(data, "This forecast"))
 
 
 @dataclass(frozen=True)
@@ -173,14 +164,7 @@ class Forecast:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Forecast:
-        return Forecast(
-            fit=Fit.from_json(data),
-            final=Estimate(**data["final"]),
-            curve=[Checkpoint(**point) for point in data["curve"]],
-            target=Target(**data["target"]),
-            extrapolation=data["extrapolation"],
-            trend=[TrendPoint(**point) for point in data["trend"]],
-        )
+        return from_plain(Forecast, without_format(data, "This forecast") | {"fit": data})
 
 
 def forecast_error(forecast: float, outcome: float) -> float:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from marin.basics.stored import FORMAT, without_format
+from marin.basics.stored import FORMAT, from_plain, without_format
 from marin.errors import MarinError
 
 if TYPE_CHECKING:
@@ -164,11 +164,8 @@ class Run:
 
 
 def run_from(summary: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> Run:
-    fields = without_format(summary, "This run")
-    fields["evaluations"] = [Evaluation(**row) for row in fields["evaluations"]]
-    fields["initial"] = Evaluation(**initial) if (initial := fields.get("initial")) else None
-    fields["joins"] = [Join(**row) for row in fields["joins"]]
-    return Run(**fields, metrics=[Metric(**row) for row in metrics])
+    run = from_plain(Run, without_format(summary, "This run"))
+    return replace(run, metrics=[Metric(**row) for row in metrics])
 
 
 def stored_row(row: Metric | Speed) -> dict[str, Any]:

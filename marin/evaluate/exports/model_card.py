@@ -272,7 +272,7 @@ def outcome_blocks(run: Run, since: int) -> Iterator[str]:
 def _verdict(run: Run, on_record: dict[str, Any]) -> Iterator[str]:
     try:
         verdict = judge_run(run, Forecast.from_json(on_record))
-    except (MarinError, KeyError):  # a fork with another budget, or a forecast that the user's own step wrote
+    except (MarinError, KeyError, TypeError):  # a fork with another budget, or a forecast from the user's own step
         yield "There is no verdict: the forecast is for a run of another size, or has no ladder on record."
         return
     yield f"**Verdict.** {_text(verdict.summary)}"

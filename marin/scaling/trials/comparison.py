@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 from marin.basics.formatting import printable, short_factor, short_flops, table
 
@@ -144,18 +143,3 @@ def _cells(effect: Effect) -> list[str]:
 
 def _wrapped(text: str) -> str:
     return textwrap.fill(printable(text), 110)
-
-
-def comparison_from(data: dict[str, Any]) -> Comparison:
-    def effect(fields: dict[str, Any]) -> tuple[Measured, Measured, str]:
-        return Measured(**fields["difference"]), Measured(**fields["worth"]), fields["verdict"]
-
-    def variant(fields: dict[str, Any]) -> Variant:
-        rungs = {
-            label: RungEffect(*effect(rung), Seeds(**rung["baseline"]), Seeds(**rung["variant"]))
-            for label, rung in fields["rungs"].items()
-        }
-        return Variant(rungs, Effect(*effect(fields["ladder"])), Effect(*effect(fields["hero"])), fields["noise"])
-
-    fields = dict(data)
-    return Comparison(variants={name: variant(each) for name, each in fields.pop("variants").items()}, **fields)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 from marin import ExecutorStep, Input, MarinError, added
-from marin.basics.stored import read_stored, write_stored
+from marin.basics.stored import from_plain, read_stored, write_stored
 from marin.evaluate import read_scores
 from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.scaling.results import Target
@@ -19,7 +19,7 @@ from marin.scaling.trials.common_text import (
     score_label,
     score_rungs,
 )
-from marin.scaling.trials.comparison import BITS_PER_BYTE, Comparison, Seeds, comparison_from
+from marin.scaling.trials.comparison import BITS_PER_BYTE, Comparison, Seeds
 from marin.train import Run, read_run
 from marin.train.config import TrainConfig
 
@@ -131,9 +131,13 @@ def run_compare(config: CompareConfig, ctx: Context) -> None:
     scores = {rung: read_scores(result) for rung, result in config.scores.items()}
 
     def seeds_of(label: str, rung: str, runs: Mapping[int, Run]) -> Seeds:
-        if scores:
-            return _seeds(runs, [bits_per_byte(scores[rung][score_label(label, seed)]) for seed in runs])
-        return _seeds(runs, [run.final_loss for run in runs.values()])
+        losses = [
+            bits_per_byte(scores[rung][score_label(label, seed)]) if scores else runs[seed].final_loss for seed in runs
+        ]
+        first = next(iter(runs.values()))
+        return Seeds(
+            first.params, first.total_tokens, float(first.flops_per_token * first.total_tokens), [*runs], losses
+        )
 
     ladders = {
         label: {rung: seeds_of(label, rung, runs) for rung, runs in ladder.items()}
@@ -161,11 +165,5 @@ def _divergence(ladder: Mapping[str, Mapping[int, Run]]) -> str:
     return " ".join(f"{run.name} diverged at step {run.diverged_at:,}." for run in runs)
 
 
-def _seeds(runs: Mapping[int, Run], losses: list[float]) -> Seeds:
-    first = next(iter(runs.values()))
-    flops = float(first.flops_per_token * first.total_tokens)
-    return Seeds(first.params, first.total_tokens, flops, list(runs), losses)
-
-
 def read_comparison(result: Result, *, prefix: Prefix = None) -> Comparison:
-    return comparison_from(read_stored(result_file(result, COMPARISON_FILE, prefix)))
+    return from_plain(Comparison, read_stored(result_file(result, COMPARISON_FILE, prefix)))

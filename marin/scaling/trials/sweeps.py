@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.formatting import table
 from marin.basics.numeric import is_number
-from marin.basics.stored import read_stored, write_stored
+from marin.basics.stored import from_plain, read_stored, write_stored
 from marin.data import Mixture
 from marin.executor.planning.choices import CHOICE_FILE, choose
 from marin.executor.planning.graph import as_steps
@@ -156,8 +156,7 @@ def judge_sweep(field: str, points: list[SweepPoint]) -> SweepResult:
 
 
 def read_sweep(result: Result, *, prefix: Prefix = None) -> SweepResult:
-    fields = read_stored(result_file(result, SWEEP_FILE, prefix))
-    return SweepResult(points=[SweepPoint(**point) for point in fields.pop("points")], **fields)
+    return from_plain(SweepResult, read_stored(result_file(result, SWEEP_FILE, prefix)))
 
 
 def _label(value: object) -> str:

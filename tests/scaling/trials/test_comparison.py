@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 import pytest
 
 from marin import MarinError
-from marin.scaling.trials.comparison import Measured, comparison_from
+from marin.basics.stored import from_plain
+from marin.scaling.trials.comparison import Comparison, Measured
 from marin.scaling.trials.worth import compare_losses
 from tests.scaling.ladders import HERO, SIZES, true_loss
 from tests.scaling.trials.simulated import fading, ladder, rates, trial
@@ -103,4 +104,4 @@ def test_a_wild_variant_still_gives_finite_figures():
 
 def test_a_comparison_is_repeatable_and_survives_json():
     first, second = (trial(random.Random(1), (0, 1), (0, 1)) for _ in range(2))
-    assert first == second == comparison_from(json.loads(json.dumps(asdict(first))))
+    assert first == second == from_plain(Comparison, json.loads(json.dumps(asdict(first))))
