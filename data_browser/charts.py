@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from marin.drawing.vega import GREEN, GREY, RED, THEME, Spec
+from marin.drawing.vega import GREEN, GREY, RED, THEME, Spec, layer, number_axis
 from marin.scaling.trials.charts import SHADES
 from marin.train import Run
 
@@ -31,14 +31,8 @@ def lines_chart(lines: Mapping[str, Line], measure: str, y_title: str, *, log_x:
     if log_x and positions and max(positions) > 30 * min(positions):
         axis["values"] = [10.0**power for power in range(32)]
     encoding = {
-        "x": {
-            "field": "x",
-            "type": "quantitative",
-            "title": x_title,
-            "scale": {"type": "log" if log_x else "linear", "nice": False},
-            "axis": axis,
-        },
-        "y": {"field": "y", "type": "quantitative", "title": y_title, "scale": {"zero": False}},
+        "x": number_axis("x", x_title, scale={"type": "log" if log_x else "linear", "nice": False}, axis=axis),
+        "y": number_axis("y", y_title, scale={"zero": False}),
         "color": {
             "field": "series",
             "type": "nominal",
@@ -49,8 +43,8 @@ def lines_chart(lines: Mapping[str, Line], measure: str, y_title: str, *, log_x:
         },
         "tooltip": [
             {"field": "series", "title": "Line"},
-            {"field": "x", "type": "quantitative", "title": x_title, "format": ".4" + number_format},
-            {"field": "y", "type": "quantitative", "title": y_title, "format": ".5~g"},
+            number_axis("x", x_title, format=".4" + number_format),
+            number_axis("y", y_title, format=".5~g"),
         ],
     }
     few = all(len(line) <= 40 for line in lines.values())
@@ -88,11 +82,10 @@ def with_events(chart: Spec, events: Iterable[tuple[str, float]]) -> Spec:
     layers, events = [], list(events)
     for row, (kind, color) in enumerate(_EVENT_COLORS.items(), 1):
         if rows := [{"progress": progress} for event, progress in events if event == kind]:
-            encoding = {"x": {"field": "progress", "type": "quantitative"}}
+            x = {"field": "progress", "type": "quantitative"}
             rule = {"type": "rule", "color": color, "strokeDash": [2, 3]}
             label = {"type": "text", "text": kind, "color": color, "align": "left", "dx": 5, "y": 8 + 15 * row}
-            layers.append({"data": {"values": rows}, "mark": rule, "encoding": encoding})
-            layers.append({"data": {"values": rows[:1]}, "mark": label, "encoding": encoding})
+            layers += [layer(rows, rule, x=x), layer(rows[:1], label, x=x)]
     return chart | {"layer": [*chart["layer"], *layers]}
 
 
@@ -110,4 +103,4 @@ def with_tooltips(chart: Spec) -> Spec:
         ]
         return layer | {"encoding": encoding | {"tooltip": [{"field": "series", "title": "Series"}, *tips]}}
 
-    return chart | {"layer": [hoverable(layer) for layer in chart["layer"]]}
+    return chart | {"layer": [hoverable(each) for each in chart["layer"]]}

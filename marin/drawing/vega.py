@@ -64,6 +64,21 @@ def low_to_high(y: Spec) -> dict[str, Spec]:
     return {"y": y | {"field": "low"}, "y2": {"field": "high"}}
 
 
+def number_axis(field: str, title: str, **settings: Any) -> Spec:
+    return {"field": field, "type": "quantitative", "title": title, **settings}
+
+
+def log_axis(field: str, title: str, low: float, high: float, **axis: Any) -> Spec:
+    return number_axis(field, title, scale={"type": "log", "domain": [low, high], "nice": False}, axis=axis)
+
+
+def flops_axis(flops: Sequence[float], room_on_right: float, digits: Sequence[int] = (1,)) -> Spec:
+    """A log axis that holds all of `flops`, with ticks at `digits` times each power of ten."""
+    ticks = [digit * 10.0**power for power in range(6, 32) for digit in digits]
+    low, high, label = min(flops) / 1.6, max(flops) * room_on_right, "replace(format(datum.value, '.0e'), '+', '')"
+    return log_axis("flops", "Training FLOPs", low, high, values=ticks, labelExpr=label, labelFlush=False)
+
+
 def loss_axis(title: str, low: float, high: float) -> Spec:
     """A log axis. Losses span less than a decade, where Vega's own log ticks are too few, so they are evenly spaced."""
     margin = max((high / low) ** 0.05, 1.005)
@@ -71,16 +86,8 @@ def loss_axis(title: str, low: float, high: float) -> Spec:
     steps = (digit * 10.0**power for power in range(-6, 3) for digit in (1, 2, 5))
     step = next(step for step in steps if (high - low) / step <= 8)
     ticks = [round(step * index, 6) for index in range(int(low / step) + 1, int(high / step) + 1)]
-    return {
-        "field": "loss",
-        "type": "quantitative",
-        "title": title,
-        "scale": {"type": "log", "domain": [low, high], "nice": False},
-        "axis": {
-            "values": ticks,
-            "labelExpr": f"format(datum.value, '.{len(f'{step:f}'.rstrip('0').split('.')[1])}f')",
-        },
-    }
+    decimals = len(f"{step:f}".rstrip("0").split(".")[1])
+    return log_axis("loss", title, low, high, values=ticks, labelExpr=f"format(datum.value, '.{decimals}f')")
 
 
 def colors(palette: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> Spec:

@@ -6,32 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from marin.drawing.vega import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PALE,
-    RED,
-    Spec,
-    colors,
-    dot,
-    layer,
-    layered,
-    loss_axis,
-    low_to_high,
-)
+from marin.drawing import vega
+from marin.drawing.vega import BLUE, GREEN, GREY, ORANGE, PALE, RED, Spec, colors, dot, layer, layered, low_to_high
 from marin.scaling.results import Forecast, forecast_error
 from marin.scaling.verdict import AHEAD, BEHIND, ON_TRACK, TOO_EARLY, Verdict
 
 _MOST_LABELS = 8
-_PROGRESS = {
-    "field": "progress",
-    "type": "quantitative",
-    "title": "Share of the run",
-    "scale": {"domain": [0, 1]},
-    "axis": {"format": "%", "tickCount": 5},
-}
+_PROGRESS = vega.number_axis(
+    "progress", "Share of the run", scale={"domain": [0, 1]}, axis={"format": "%", "tickCount": 5}
+)
 
 
 def ladder_chart(forecast: Forecast, outcome: float | None = None) -> Spec:
@@ -52,27 +35,15 @@ def ladder_chart(forecast: Forecast, outcome: float | None = None) -> Spec:
     palette = {"Rung": GREY, "Stopped early": PALE, "Off trend": RED, "Forecast, 90% interval": BLUE, "Outcome": ORANGE}
     color = colors(palette, rungs + ends)
 
-    flops = [row["flops"] for row in rungs + ends]
     losses = [row[key] for row in rungs + ends + trend for key in ("loss", "low", "high") if key in row]
-    x = {
-        "field": "flops",
-        "type": "quantitative",
-        "title": "Training FLOPs",
-        "scale": {"type": "log", "domain": [min(flops) / 1.6, max(flops) * 2.2], "nice": False},
-        "axis": {
-            "values": [10.0**power for power in range(6, 32)],
-            "labelExpr": "replace(format(datum.value, '.0e'), '+', '')",
-            "labelFlush": False,
-        },
-    }
-    y = loss_axis("Final loss", min(losses), max(losses))
+    x = vega.flops_axis([row["flops"] for row in rungs + ends], room_on_right=2.2)
+    figure = {"field": "loss", "type": "quantitative", "format": ".3f"}
+    y = vega.loss_axis("Final loss", min(losses), max(losses))
     layers = [
         *_band(trend, x, y),
         layer([target], {"type": "rule", "color": BLUE, "strokeWidth": 2}, x=x, **low_to_high(y)),
         layer(rungs + ends, dot(90 if len(rungs) < 30 else 30), x=x, y=y, color=color),
-        layer(
-            [target], {"type": "text", "align": "left", "dx": 10, "color": BLUE}, x=x, y=y, text=_text("loss", ".3f")
-        ),
+        layer([target], {"type": "text", "align": "left", "dx": 10, "color": BLUE}, x=x, y=y, text=figure),
     ]
     if len(rungs) <= _MOST_LABELS:
         label = {"type": "text", "align": "left", "dx": 8, "dy": -10, "limit": 140}
@@ -88,7 +59,7 @@ def curve_chart(forecast: Forecast, verdict: Verdict | None = None, midtrain: fl
     run = [{"progress": at.progress, "loss": at.loss, "series": "Run"} for at in points if at.progress >= start]
     color = colors({"Forecast, 90% interval": BLUE, "Run": ORANGE}, band + run)
     losses = [row[key] for row in band + run for key in ("loss", "low", "high") if key in row] or [forecast.final.loss]
-    y = loss_axis("Held-out loss", min(losses), max(losses))
+    y = vega.loss_axis("Held-out loss", min(losses), max(losses))
     return layered(
         [
             *_band(band, _PROGRESS, y),
@@ -113,7 +84,7 @@ def gap_chart(forecast: Forecast, verdict: Verdict, midtrain: float | None = Non
     ]
     statuses = {ON_TRACK: ORANGE, AHEAD: GREEN, BEHIND: RED, TOO_EARLY: PALE}
     color = colors({status.capitalize(): shade for status, shade in statuses.items()}, run)
-    y = {"field": "loss", "type": "quantitative", "title": "Error of the forecast", "scale": {"reverse": True}}
+    y = vega.number_axis("loss", "Error of the forecast", scale={"reverse": True})
     y_axis = y | {"axis": {"labelExpr": "datum.value ? format(datum.value, '+~%') : '0'", "tickCount": 6}}
     return layered(
         [
@@ -128,7 +99,7 @@ def gap_chart(forecast: Forecast, verdict: Verdict, midtrain: float | None = Non
 def health_chart(verdict: Verdict, figure: str, title: str) -> Spec:
     """One health figure of the run, over the range of the rungs'."""
     rows = [asdict(check) for check in verdict.health if check.figure == figure]
-    y = {"field": "value", "type": "quantitative", "title": title, "axis": {"tickCount": 5}}
+    y = vega.number_axis("value", title, axis={"tickCount": 5})
     rungs, run = ([{**row, "series": series} for row in rows] for series in ("Range of the rungs", "Run"))
     color = colors({"Range of the rungs": PALE, "Run": ORANGE}, rungs + run)
     layers = [
@@ -144,22 +115,13 @@ def comparison_chart(values: Mapping[str, Mapping[str, float]], title: str, numb
     shades = [PALE, BLUE, ORANGE, GREEN, RED, GREY]
     color = colors({series: shades[index % len(shades)] for index, series in enumerate(values)}, rows)
     position: dict[str, Spec] = {
-        "x": {
-            "field": "value",
-            "type": "quantitative",
-            "title": title,
-            "axis": {"format": number_format, "tickCount": 5},
-        },
+        "x": vega.number_axis("value", title, axis={"format": number_format, "tickCount": 5}),
         "y": {"field": "name", "type": "nominal", "title": None, "sort": None, "axis": {"labelLimit": 140}},
         "yOffset": {"field": "series", "sort": None},
     }
     names = len({row["name"] for row in rows})
     bars = layer(rows, {"type": "bar", "cornerRadiusEnd": 2}, color=color, **position)
     return layered([bars], height=max(names * (14 * len(values) + 14), 80))
-
-
-def _text(field: str, number_format: str) -> Spec:
-    return {"field": field, "type": "quantitative", "format": number_format}
 
 
 def _band(rows: Sequence[Mapping[str, Any]], x: Spec, y: Spec) -> list[Spec]:

@@ -2,24 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from marin.drawing.vega import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    RED,
-    Spec,
-    colors,
-    dot,
-    layer,
-    layered,
-    loss_axis,
-    low_to_high,
-)
+from marin.drawing import vega
+from marin.drawing.vega import BLUE, GREEN, GREY, ORANGE, RED, Spec, colors, dot, layer, layered, low_to_high
 from marin.scaling.trials.comparison import NATS
 
 if TYPE_CHECKING:
@@ -54,13 +41,8 @@ def worth_chart(comparison: Comparison) -> Spec:
     worths = [1, *(row[key] for row in rows for key in ("value", "low", "high") if row[key] is not None)]
     margin = max((max(worths) / min(worths)) ** 0.08, 1.02)
     ticks = next(ticks for ticks in _WORTH_TICKS if ticks[0] <= min(worths) and max(worths) <= ticks[-1])
-    y = {
-        "field": "value",
-        "type": "quantitative",
-        "title": "Worth in compute",
-        "scale": {"type": "log", "domain": [min(worths) / margin, max(worths) * margin], "nice": False},
-        "axis": {"values": ticks, "labelExpr": "datum.value + 'x'"},
-    }
+    low, high = min(worths) / margin, max(worths) * margin
+    y = vega.log_axis("value", "Worth in compute", low, high, values=ticks, labelExpr="datum.value + 'x'")
     bounded = [row for row in rows if row["low"] is not None]
     label = {"type": "text", "baseline": "top", "y": 0}
     return layered(
@@ -86,7 +68,7 @@ def losses_chart(comparison: Comparison) -> Spec:
     color = colors({comparison.baseline: GREY} | shades, runs)
     x = _flops_axis([row["flops"] for row in runs])
     title = "Final loss" if comparison.unit == NATS else f"Final loss, in {comparison.unit}"
-    y = loss_axis(title, min(row["loss"] for row in runs), max(row["loss"] for row in runs))
+    y = vega.loss_axis(title, min(row["loss"] for row in runs), max(row["loss"] for row in runs))
     line = {"type": "line", "strokeWidth": 1.5}
     return layered([layer(means, line, x=x, y=y, color=color), layer(runs, dot(30), x=x, y=y, color=color)])
 
@@ -94,14 +76,14 @@ def losses_chart(comparison: Comparison) -> Spec:
 def sweep_chart(sweep: SweepResult) -> Spec:
     """The final loss at each value. One that diverged is marked at the top."""
     losses = [point.loss for point in sweep.points if point.loss is not None]
-    y = loss_axis("Final loss", min(losses), max(losses))
+    y = vega.loss_axis("Final loss", min(losses), max(losses))
     x: Spec = {"field": "label", "type": "nominal", "title": sweep.field, "axis": {"labelAngle": 0}}
     x["scale"] = {"domain": [point.label for point in sweep.points]}
     if sweep.numeric:
         values = [float(point.value or 0) for point in sweep.points]
         scale = {"nice": False, "padding": 20, **({"type": "log"} if min(values) > 0 else {"zero": False})}
         axis = {"values": values, "labelExpr": "format(datum.value, '~g')", "labelFlush": False}
-        x = {"field": "value", "type": "quantitative", "title": sweep.field, "scale": scale, "axis": axis}
+        x = vega.number_axis("value", sweep.field, scale=scale, axis=axis)
     rows: list[Spec] = [
         asdict(point) | {"series": "Best" if point.value == sweep.best else "Tried"}
         for point in sweep.points
@@ -121,15 +103,4 @@ def sweep_chart(sweep: SweepResult) -> Spec:
 
 
 def _flops_axis(flops: list[float]) -> Spec:
-    digits = (1,) if math.log10(max(flops) / min(flops)) > 2 else (1, 3)
-    return {
-        "field": "flops",
-        "type": "quantitative",
-        "title": "Training FLOPs",
-        "scale": {"type": "log", "domain": [min(flops) / 1.6, max(flops) * 1.8], "nice": False},
-        "axis": {
-            "values": [digit * 10.0**power for power in range(6, 32) for digit in digits],
-            "labelExpr": "replace(format(datum.value, '.0e'), '+', '')",
-            "labelFlush": False,
-        },
-    }
+    return vega.flops_axis(flops, room_on_right=1.8, digits=(1,) if max(flops) > 100 * min(flops) else (1, 3))
