@@ -8,12 +8,11 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from marin.errors import MarinError
 
-if TYPE_CHECKING:
-    from marin.model.config import ModelConfig
+type Shape = Any  # a `ModelConfig`. That class holds parts, so this module cannot import it
 
 _GROUPS = ("muonh", "adamh", "adam")
 
@@ -46,7 +45,7 @@ class Layer(Protocol):
     """Where a part is running, and what most parts need. Heads are [batch, position, head, size]."""
 
     @property
-    def shape(self) -> ModelConfig: ...
+    def shape(self) -> Shape: ...
 
     @property
     def index(self) -> Any:
@@ -114,11 +113,11 @@ class Head(Protocol):
 class Part:
     """Takes the place of attention or of the feed-forward block. Subclass it as a frozen dataclass."""
 
-    def weights(self, shape: ModelConfig) -> Mapping[str, Weight]:
+    def weights(self, shape: Shape) -> Mapping[str, Weight]:
         """The arrays of one layer, by name."""
         raise NotImplementedError
 
-    def forward_flops(self, shape: ModelConfig, index: int) -> float:
+    def forward_flops(self, shape: Shape, index: int) -> float:
         """FLOPs for one token in the forward pass of the layer `index`. A multiply-add is two."""
         raise NotImplementedError
 
@@ -131,11 +130,11 @@ class Part:
 class Router:
     """Chooses each token's experts in place of quantile balancing. The experts stay spread over the devices."""
 
-    def weights(self, shape: ModelConfig) -> Mapping[str, Weight]:
+    def weights(self, shape: Shape) -> Mapping[str, Weight]:
         """The arrays of one layer, beyond the matrix that gives the scores."""
         return {}
 
-    def forward_flops(self, shape: ModelConfig, index: int) -> float:
+    def forward_flops(self, shape: Shape, index: int) -> float:
         """As a `Part`'s, without the scores."""
         return 2 * active_params(self, shape)
 
@@ -176,11 +175,11 @@ _REQUIRED_METHODS: dict[type, tuple[str, ...]] = {
 class Dense(Part):
     """What `dense=True` stands for: one SwiGLU."""
 
-    def weights(self, shape: ModelConfig) -> dict[str, Weight]:
+    def weights(self, shape: Shape) -> dict[str, Weight]:
         inwards = Weight((shape.width, shape.dense_width))
         return {"gate": inwards, "up": inwards, "down": Weight((shape.dense_width, shape.width))}
 
-    def forward_flops(self, shape: ModelConfig, index: int) -> float:
+    def forward_flops(self, shape: Shape, index: int) -> float:
         return 2 * active_params(self, shape)
 
     def __call__(self, weights: Mapping[str, Any], x: Any, layer: Layer) -> Any:

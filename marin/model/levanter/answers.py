@@ -1,6 +1,5 @@
 """The answers to `questions`. As a program, it reads a request from each line and prints its reply."""
 
-import dataclasses
 import json
 import os
 import select
@@ -8,7 +7,6 @@ import sys
 from typing import Any
 
 from marin.errors import MarinError
-from marin.model.levanter.declared import Counts
 from marin.model.levanter.families import levanter_config, modules_of, plain_fields, skeleton, weights_of
 from marin.model.levanter.hf_config import from_hf_config
 
@@ -31,7 +29,7 @@ def describe(family: str, fields: dict[str, Any], vocab_size: int, context: int)
     complete = plain_fields(config)
     if "max_seq_len" not in fields:
         del complete["max_seq_len"]
-    return {"fields": complete, "counts": dataclasses.asdict(_count(config, model, context))}
+    return {"fields": complete, "counts": _count(config, model, context)}
 
 
 def _head_size(config: Any) -> int:
@@ -55,7 +53,8 @@ def _experts(config: Any) -> int:
     return getattr(config, "num_experts", None) or getattr(config, "n_routed_experts", 1)
 
 
-def _count(config: Any, model: Any, context: int) -> Counts:
+def _count(config: Any, model: Any, context: int) -> dict[str, int]:
+    """The fields of the model's `Counts`."""
     (blocks,) = modules_of(model, Stacked, BlockSeq).values()
     layers, active, outputs = config.num_layers, 0, 0
     for linear in modules_of(blocks, Linear, MoELinear).values():
@@ -67,7 +66,7 @@ def _count(config: Any, model: Any, context: int) -> Counts:
     # A stack holds one module for all its layers, and GPT-2's attention is a class of its own.
     windows = [module.config.sliding_window for module in modules_of(blocks, Attention).values()] or [None]
     keys = sum(min(window or context, context) for window in windows) * layers // len(windows)
-    return Counts(
+    return dict(
         width=config.Embed.size,
         layers=layers,
         heads=config.num_heads,

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 from marin.errors import MarinError
-from marin.model.levanter.declared import LevanterModel
 from marin.model.levanter.families import config_type, levanter_config, plain_fields
 
 # isort: split
@@ -114,8 +113,8 @@ def _yarn_factor(scaling: dict[str, Any]) -> float:
     return 1 + 0.1 * math.log(scaling.get("factor", 1.0))
 
 
-def hf_config(model: LevanterModel) -> dict[str, Any]:
-    """A config.json under which transformers computes what Marin does."""
+def hf_config(model: Any) -> dict[str, Any]:
+    """A config.json under which transformers computes what Marin does for this `LevanterModel`."""
     kind = next((kind for kind, (family, _) in _FAMILIES.items() if family == model.family), None)
     if kind is None:
         raise MarinError(f"transformers has no model that computes what Levanter's {model.family} does.")
