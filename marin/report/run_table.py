@@ -5,16 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from marin.basics.formatting import markdown_escaped, printable
 from marin.basics.numeric import is_number
 from marin.errors import MarinError
 from marin.executor.options import suggestion
 from marin.scaling.tables import csv_text
-
-if TYPE_CHECKING:
-    from marin.train import Run
+from marin.train import Run
 
 type Rows = Sequence[Mapping[str, Any]]
 

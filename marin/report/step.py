@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from marin import ExecutorStep, Input, MarinError
+from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.formatting import printable, short_factor
 from marin.basics.stored import require_known_format
-from marin.data import read_composition, read_epochs, read_mixture
+from marin.data import Mixture, read_composition, read_epochs, read_mixture
 from marin.evaluate import read_samples, read_scores
 from marin.executor import Store
 from marin.executor.planning.corrections import corrected
@@ -21,10 +21,6 @@ from marin.scaling import read_forecast
 from marin.scaling.results import error_text
 from marin.train import read_run
 from marin.train.run_records import RunRecord
-
-if TYPE_CHECKING:
-    from marin import Context
-    from marin.data import Mixture
 
 PAGE_FILE = "report.html"
 JSON_FILE = "report.json"

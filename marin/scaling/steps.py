@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from marin import ExecutorStep, Input, MarinError
+from marin import Context, ExecutorStep, Input, MarinError
 from marin.data import Mixture
 from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.scaling.curves import curve_of
@@ -16,9 +15,6 @@ from marin.scaling.results import Fit, Forecast, Method, Target
 from marin.scaling.tables import read_text
 from marin.scaling.vocabulary import head_share, vocabulary_warning
 from marin.train import RunSpec, midtrain, pretrain, read_run
-
-if TYPE_CHECKING:
-    from marin import Context
 
 LADDER_FILE = "ladder.csv"
 FIT_FILE = "fit.json"

@@ -6,10 +6,11 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
+from marin import Input
 from marin.basics.formatting import markdown_escaped, printable, quantity
 from marin.basics.stored import read_stored
 from marin.data import read_mixture
@@ -18,17 +19,14 @@ from marin.data.reading.step import SnapshotConfig
 from marin.data.spec import PHASE_TITLES, ReadConfig
 from marin.data.topics.cells import SortConfig
 from marin.errors import MarinError
+from marin.evaluate.exports.config import ExportConfig
+from marin.evaluate.scores import Scores
 from marin.executor.config.differences import config_differences
 from marin.model import LevanterModel
 from marin.scaling.results import Forecast, error_text, forecast_error
 from marin.scaling.verdict import judge_run
+from marin.train import Run
 from marin.train.run_records import RecordedLeg, Reference, RunRecord, checkpoint_in_words, own_parts
-
-if TYPE_CHECKING:
-    from marin import Input
-    from marin.evaluate.exports.config import ExportConfig
-    from marin.evaluate.scores import Scores
-    from marin.train import Run
 
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:[/@]|$)", re.ASCII)
 _PHASES = PHASE_TITLES | {"train": "Training", "fork": "Fork", "cooldown": "Cooldown", "ramp": "Larger batch"}

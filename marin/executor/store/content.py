@@ -12,12 +12,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from marin.executor.step import Input
 from marin.executor.store.storage import FileInfo, checksum, is_local, storage_for, to_path
 
 if TYPE_CHECKING:
     from upath import UPath
-
-    from marin.executor.step import Input
 
 # Relative name -> [size, CRC32C]. A lone file has the name "", so that renaming it changes nothing.
 type Manifest = dict[str, Sequence[int]]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from marin.basics import outages
 from marin.errors import MarinError
+from marin.executor.step import Input
 from marin.executor.store import records
 from marin.executor.store.content import Content, Manifest, differing_files, join
 from marin.executor.store.listing import WILDCARD, list_source
@@ -23,7 +24,6 @@ from marin.executor.store.storage import Bucket, FileInfo, absolute, checksum, i
 if TYPE_CHECKING:
     from upath import UPath
 
-    from marin.executor.step import Input
     from marin.executor.store.entry import Entry
 
 type Checksums = dict[str, list]  # relative name -> [size, stamp, CRC32C]

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from marin.drawing import vega
 from marin.drawing.vega import BLUE, GREEN, GREY, ORANGE, RED, Spec, colors, dot, layer, layered, low_to_high
-from marin.scaling.trials.comparison import NATS
-
-if TYPE_CHECKING:
-    from marin.scaling.trials.comparison import Comparison
-    from marin.scaling.trials.sweeps import SweepResult
+from marin.scaling.trials.comparison import NATS, Comparison
+from marin.scaling.trials.sweeps import SweepResult
 
 SHADES = [BLUE, ORANGE, GREEN, RED, "#8a5cc2", "#1596a8", "#b5892b", "#cc5fa0"]
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING
 
-from marin import ExecutorStep, Input, MarinError, added
+from marin import Context, ExecutorStep, Input, MarinError, added
 from marin.basics.stored import from_plain, read_stored, write_stored
 from marin.evaluate import read_scores
 from marin.executor.upkeep.named import Prefix, Result, result_file
@@ -22,9 +21,6 @@ from marin.scaling.trials.common_text import (
 from marin.scaling.trials.comparison import BITS_PER_BYTE, Comparison, Seeds
 from marin.train import Run, read_run
 from marin.train.config import TrainConfig
-
-if TYPE_CHECKING:
-    from marin import Context
 
 COMPARISON_FILE = "comparison.json"
 
