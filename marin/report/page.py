@@ -52,9 +52,7 @@ def render_page(findings: Findings, drawn: Mapping[str, str]) -> str:
         "legible": _legible,
     }
     return environment.get_template("report.html").render(
-        title=findings.title,
-        hero=findings.hero,
-        setup=findings.setup,
+        vars(findings),
         forecast=findings.forecast,
         judged=findings.judged(findings.forecast),
         refit=findings.refit,
@@ -62,11 +60,8 @@ def render_page(findings: Findings, drawn: Mapping[str, str]) -> str:
         verdict=findings.verdict,
         health_labels=HEALTH_LABELS,
         scores=_scores(findings),
-        completions=findings.completions,
-        mixtures=findings.mixtures,
         sources_by_phase=_sources_by_phase(findings),
         sources=_source_names(findings),
-        composition=findings.composition,
         charts={name: Markup(svg) for name, svg in drawn.items()},  # Vega escapes the text that it draws.
     )
 

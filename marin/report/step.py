@@ -9,7 +9,7 @@ from typing import Any
 
 from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.formatting import printable, short_factor
-from marin.basics.stored import require_known_format
+from marin.basics.stored import FORMAT, read_stored
 from marin.data import Mixture, read_composition, read_epochs, read_mixture
 from marin.evaluate import read_samples, read_scores
 from marin.executor import Store
@@ -105,10 +105,7 @@ def report(
 
 def read_report(result: Result, *, prefix: Prefix = None) -> dict[str, Any]:
     """The content of a report step's report.json."""
-    file = result_file(result, JSON_FILE, prefix)
-    report = json.loads(file.read_text())
-    require_known_format(report["format"], str(file))
-    return report
+    return {"format": FORMAT, **read_stored(result_file(result, JSON_FILE, prefix))}
 
 
 def closing_table(result: Result, *, prefix: Prefix = None) -> str:

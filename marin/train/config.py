@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from marin import Input, Resources, added, unhashed
 from marin.basics.numeric import is_count, is_number
@@ -201,13 +202,9 @@ class RunSpec:
 
     def tokens_at(self, step: int) -> int:
         """Tokens trained on in the first `step` updates."""
-        return _sum_until(step, [(begin, batch * self.model.context) for begin, batch in self.batches])
-
-
-def _sum_until(step: int, rates: Sequence[tuple[int, int]]) -> int:
-    """The total over the first `step` updates of an amount that changes: each pair is from when on, and how much."""
-    ends = [*(min(begin, step) for begin, _ in rates[1:]), step]
-    return sum(max(0, end - begin) * amount for (begin, amount), end in zip(rates, ends, strict=True))
+        ends = [*(min(begin, step) for begin, _ in self.batches[1:]), step]
+        sequences = (max(0, end - begin) * batch for (begin, batch), end in zip(self.batches, ends, strict=True))
+        return sum(sequences) * self.model.context
 
 
 def shuffle_seed(seed: int, phase: int) -> int:
@@ -237,14 +234,15 @@ class Leg:
 BRANCHES = ("fork", "cooldown")  # the kinds of leg with which a run leaves its parent
 
 
-def leg_of(legs: tuple[Leg, ...], step: int) -> Leg:
-    """The leg that the `step`-th update belongs to. Updates count from 1."""
-    return next(leg for leg in reversed(legs) if leg.step < step)
+def trained_legs[L: Any](legs: Sequence[L], step: int) -> list[tuple[L, int]]:
+    """Each leg that has some of the first `step` updates, with the last of them. A fork can leave a leg without any."""
+    ends = [*(min(leg.step, step) for leg in legs[1:]), step]
+    return [(leg, end) for leg, end in zip(legs, ends, strict=True) if leg.step < end]
 
 
 def sequences_of(legs: tuple[Leg, ...], step: int) -> range:
-    """The indices of the sequences of the `step`-th update."""
-    leg = leg_of(legs, step)
+    """The indices of the sequences of the `step`-th update. Updates count from 1."""
+    leg, _ = trained_legs(legs, step)[-1]
     return range(leg.sequence_at(step - 1), leg.sequence_at(step))
 
 
@@ -283,9 +281,8 @@ class TrainConfig(RunSpec):
 
     def stages(self, after: int) -> list[tuple[range, int]]:
         """The updates that the step has left to make after so many, in stretches that have one size of batch."""
-        ends = [*(min(leg.step, self.stop_step) for leg in self.legs[1:]), self.stop_step]
         stages: list[tuple[range, int]] = []
-        for leg, end in zip(self.legs, ends, strict=True):
+        for leg, end in trained_legs(self.legs, self.stop_step):
             if updates := range(max(leg.step, after) + 1, end + 1):
                 first = stages.pop()[0].start if stages and stages[-1][1] == leg.batch else updates.start
                 stages.append((range(first, updates.stop), leg.batch))
@@ -313,7 +310,7 @@ class TrainConfig(RunSpec):
         return {step for step in steps if step > self.start_step}
 
     def tokens_at(self, step: int) -> int:
-        return _sum_until(step, [(leg.step, leg.batch * leg.context) for leg in self.legs])
+        return sum((end - leg.step) * leg.batch * leg.context for leg, end in trained_legs(self.legs, step))
 
 
 def training_flops(model: ModelConfig | LevanterModel, objective: Objective | None) -> int:

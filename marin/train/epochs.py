@@ -4,7 +4,7 @@ from marin import Context
 from marin.basics.stored import write_stored
 from marin.data.mixing.epochs import Epochs, Reading
 from marin.data.mixing.mixture import EPOCHS
-from marin.train.config import TrainConfig
+from marin.train.config import TrainConfig, trained_legs
 from marin.train.history import read_history
 
 
@@ -25,8 +25,7 @@ def _epochs(config: TrainConfig, step: int) -> Epochs:
     """Of the run's first `step` updates. Those before this training step are done, so the cap cannot refuse them."""
     extended = any(leg.extends for leg in config.legs)
     readings = []
-    for leg, end in zip(config.legs, [*(min(leg.step, step) for leg in config.legs[1:]), step], strict=True):
-        if leg.step < end:
-            capped = end > config.start_step and not extended
-            readings.append(Reading(leg.mixture, leg.sequence, end - leg.step, leg.batch, leg.context, capped))
+    for leg, end in trained_legs(config.legs, step):
+        capped = end > config.start_step and not extended
+        readings.append(Reading(leg.mixture, leg.sequence, end - leg.step, leg.batch, leg.context, capped))
     return Epochs(readings, config.data_share)

@@ -271,11 +271,7 @@ def _flattened(tree: Any, path: str, inputs: Mapping[str, dict]) -> Iterator[tup
         for name, value in _completed(tree).items():
             yield from [(path, value)] if name == "$class" else _flattened(value, child_path(path, name), inputs)
     else:
-        yield path, tree if _is_plain(tree) else render(tree)
-
-
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, str | int | float)
+        yield path, tree if isinstance(tree, str | int | float | None) else render(tree)
 
 
 def _origin(ref: Mapping[str, Any]) -> str:

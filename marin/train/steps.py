@@ -15,7 +15,8 @@ from marin.data.mixing.mixture import EPOCHS
 from marin.errors import MarinError
 from marin.executor.planning.copies import same_data
 from marin.executor.planning.corrections import corrected
-from marin.model import AdamW, Optimizer, OptimizerConfig
+from marin.model import AdamW, OptimizerConfig
+from marin.model.config import check_overrides
 from marin.model.schedules import Cooling, Course
 from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, tokenizer_of
 from marin.train.models import ModelLike, checkpoint, config_of, is_training, model_of, weight_differences
@@ -132,6 +133,7 @@ def fork(
     `at` lies in its pretraining, the fork switches to the midtraining mixture where the run would have.
     """
     before = config_of(parent)
+    check_overrides(type(before.optimizer), dict(optimizer or {}))
     if skip_batches < 0:
         raise MarinError(f"{name}: skip_batches is {skip_batches}. Make it 0 or more.")
     model = before.model if context is None else dataclasses.replace(before.model, context=context)
@@ -164,7 +166,7 @@ def fork(
     config = dataclasses.replace(
         before,
         model=model,
-        optimizer=_changed(before.optimizer, optimizer or {}),
+        optimizer=dataclasses.replace(before.optimizer, **optimizer or {}),
         steps=total,
         batch=legs[-1].batch,
         batch_ramp=None,  # what is left of it is in the legs
@@ -271,13 +273,6 @@ def _check_exchange(name: str, operation: Operation) -> None:
             "reported to fail across processes with 'Peer access must be enabled' (openxla/xla#47146). "
             "Use exchange='fixed', as Kernels.for_gpu() does."
         )
-
-
-def _changed(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
-    known = [field.name for field in dataclasses.fields(optimizer)]
-    if unknown := sorted(set(changes) - set(known)):
-        raise MarinError(f"The optimizer has no field {', '.join(unknown)}. Its fields are {', '.join(known)}.")
-    return dataclasses.replace(optimizer, **changes)
 
 
 def _next_leg(leg: Leg, kind: str, step: int, mixture: Mixture) -> Leg:

@@ -3,7 +3,7 @@
 import os
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from marin import Context, ExecutorStep, Input, source
 from marin.data.reading.names import format_of, paperwork_in, reads_by_name
@@ -66,19 +66,7 @@ def read(
         snapshot = SnapshotConfig(origin.domain, origin.megabytes, shard_megabytes)
         return ExecutorStep(name, snapshot_installed_text, snapshot, version="1")
     files, pattern = split_pattern(origin.url if isinstance(origin.url, Input) else source(origin.url, pin=origin.pin))
-    config = ReadConfig(
-        files=files,
-        text_field=origin.text_field,
-        score_field=origin.score_field,
-        format=origin.format,
-        max_bad_records=origin.max_bad_records,
-        max_document_megabytes=origin.max_document_megabytes,
-        shard_megabytes=shard_megabytes,
-        encoding=origin.encoding,
-        delimiter=origin.delimiter,
-        quoted=origin.quoted,
-        transform=origin.transform,
-        pattern=pattern,
-    )
+    settings = {field.name: getattr(origin, field.name) for field in fields(ReadConfig) if hasattr(origin, field.name)}
+    config = ReadConfig(**settings, files=files, pattern=pattern, shard_megabytes=shard_megabytes)
     facts = {"stated_tokens": origin.tokens} if origin.tokens else {}
     return ExecutorStep(name, read_files, config, version="1", facts=facts)

@@ -49,10 +49,7 @@ def load_export(folder: str | os.PathLike[str] | UPath | Input, *, parts: Sequen
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise MarinError(f"{path / CONFIG_FILE} is damaged ({error!r}). Copy or export the model again.") from None
     tokenizer = _read_tokenizer(path)
-    require_memory(model)
-    from marin.evaluate.exports.network import load_here
-
-    return load_here(model, path, tokenizer, *markers)
+    return _load(model, path, tokenizer, *markers)
 
 
 def load_folder(url: str, *, parts: Sequence[Any] = ()) -> TextModel:
@@ -67,11 +64,8 @@ def load_folder(url: str, *, parts: Sequence[Any] = ()) -> TextModel:
     tokenizer, markers = checked_tokenizer(
         lambda name: file if (file := words / name).is_file() else None, url, model.vocab_size, padded=True
     )
-    require_memory(model)
-    from marin.evaluate.exports.network import load_here
-
     shape = dataclasses.replace(model, context=min(model.context, OPEN_CONTEXT))
-    return load_here(shape, weights, tokenizer, markers.bos_id, markers.eos_id)
+    return _load(shape, weights, tokenizer, markers.bos_id, markers.eos_id)
 
 
 def _is_marins(folder: UPath) -> bool:
@@ -86,12 +80,16 @@ def load_checkpoint(record: RunRecord, part: PartRecord, *, parts: Sequence[Any]
     model = model_from(record.shape, parts)
     result = record.resolve(record.tokenizer)
     tokenizer, markers, entry = _read_tokenizer(result.path), read_tokenizer(result), record.attempt.entry
-    require_memory(model)
     if problems := entry.reread().part_damage([part]).get(part.name):
         raise MarinError(f"The checkpoint {part.name} of {entry.name} is damaged: {problems[0]}. Choose another step.")
+    return _load(model, entry.part_content(part).path, tokenizer, markers.bos_id, markers.eos_id)
+
+
+def _load(model: AnyModel, folder: UPath, tokenizer: Tokenizer, bos_id: int, eos_id: int) -> TextModel:
+    require_memory(model)
     from marin.evaluate.exports.network import load_here
 
-    return load_here(model, entry.part_content(part).path, tokenizer, markers.bos_id, markers.eos_id)
+    return load_here(model, folder, tokenizer, bos_id, eos_id)
 
 
 def _read_config(folder: UPath) -> dict[str, Any]:

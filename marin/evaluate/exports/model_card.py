@@ -26,6 +26,7 @@ from marin.model import LevanterModel
 from marin.scaling.results import Forecast, error_text, forecast_error
 from marin.scaling.verdict import judge_run
 from marin.train import Run
+from marin.train.config import trained_legs
 from marin.train.run_records import RecordedLeg, Reference, RunRecord, checkpoint_in_words, own_parts
 
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:[/@]|$)", re.ASCII)
@@ -103,18 +104,15 @@ def _start(open_model: dict[str, Any] | None, own_model: Reference | None) -> st
 
 def _phases(record: RunRecord, step: int, at_hand: Sequence[Input]) -> Iterator[_Phase]:
     """The phases that the checkpoint of `step` has trained in. A leg that a fork left without updates is skipped."""
-    legs = record.legs
-    stops = [*(min(leg.step, step) for leg in legs[1:]), step]
     versions: dict[str, list[str]] = {}  # two corpora may give one name to different data
-    for leg, stop in zip(legs, stops, strict=True):
-        if leg.step < stop:
-            mixture, sources = read_mixture(record.resolve(leg.plan, at_hand)), {}
-            for row in (row for row in mixture["sources"] if row["share"]):
-                name, result = row["name"], leg.sources[row["name"]]
-                versions[name] = list(dict.fromkeys([*versions.get(name, ()), result["digest"]]))
-                number = versions[name].index(result["digest"]) + 1
-                sources[name if number == 1 else f"{name} ({number})"] = row | {"result": result}
-            yield _Phase(leg, _PHASES[leg.kind], stop, mixture, sources)
+    for leg, stop in trained_legs(record.legs, step):
+        mixture, sources = read_mixture(record.resolve(leg.plan, at_hand)), {}
+        for row in (row for row in mixture["sources"] if row["share"]):
+            name, result = row["name"], leg.sources[row["name"]]
+            versions[name] = list(dict.fromkeys([*versions.get(name, ()), result["digest"]]))
+            number = versions[name].index(result["digest"]) + 1
+            sources[name if number == 1 else f"{name} ({number})"] = row | {"result": result}
+        yield _Phase(leg, _PHASES[leg.kind], stop, mixture, sources)
 
 
 def _model(model: dict[str, Any], params: tuple[int, int], dtype: str, origin: tuple[str, str]) -> Iterator[str]:

@@ -205,7 +205,7 @@ def explain(old: Record, new: Record) -> list[str]:
     """What differs between two attempts' records, of all that a key covers."""
     reasons = [f"name: {old['name']} -> {new['name']}"] if old["name"] != new["name"] else []
     reasons += config_differences(old["config"], new["config"])
-    reasons += _input_differences(old["inputs"], new["inputs"])
+    reasons += dict.fromkeys(_input_differences(old["inputs"], new["inputs"]))
     for label in {**new["versions"], **old["versions"]}:
         before, after = (record["versions"].get(label, "(none)") for record in (old, new))
         if before != after:
@@ -231,14 +231,10 @@ def watched_code_differences(old: Record, new: Record) -> list[str]:
 
 def _input_differences(old: Record, new: Record) -> Iterator[str]:
     """An input that was added or removed shows among the config's differences."""
-    reasons: dict[str, None] = {}
     for path, now in new.items():
         if path in old and now["digest"] not in (None, old[path]["digest"]):
             was = old[path]["label"]
-            reasons[f"input {now['label']} changed" if was == now["label"] else f"{path}: {was} -> {now['label']}"] = (
-                None
-            )
-    yield from reasons
+            yield f"input {now['label']} changed" if was == now["label"] else f"{path}: {was} -> {now['label']}"
 
 
 def code_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

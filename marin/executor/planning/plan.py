@@ -148,7 +148,7 @@ class Plan:
 
     @cached_property
     def gpu_index(self) -> GpuIndex:
-        return self.store.gpu_index()
+        return GpuIndex(self.store)
 
     def costly_runs(self, node: Node) -> list[Entry]:
         """Costly runs that this step would replace: those with its name, and renamed copies of it.

@@ -88,9 +88,6 @@ class Store:
         """Note a run that uses GPUs in `_gpu/`, where a plan finds it with one listing, even if its step is renamed."""
         records.create(f"{self.prefix}/_gpu/{_flat(name)}.{nameless_key}.{key}.json", Pointer(name, key))
 
-    def gpu_index(self) -> GpuIndex:
-        return GpuIndex(self)
-
 
 class GpuIndex:
     """One listing of `_gpu/`. Its files are named `<hash of the name>.<key without the name>.<key>.json`."""
