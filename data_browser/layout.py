@@ -47,7 +47,10 @@ class Drawing:
 
 
 def without_shortcuts(graph: Graph, kept: set[str]) -> dict[str, list[str]]:
-    """The graph among the `kept` steps, with no edge that a longer path already implies. Sets of steps are bits."""
+    """The graph among the `kept` steps, with no edge that a longer path already implies.
+
+    For speed, a set of steps is held as an integer with one bit for each step.
+    """
     names = list(graph)
     bits = {name: 1 << index for index, name in enumerate(names)}
     nearest: dict[str, int] = {}  # the kept steps that it reaches through no other kept step
@@ -60,7 +63,7 @@ def without_shortcuts(graph: Graph, kept: set[str]) -> dict[str, list[str]]:
             ancestors[name] |= bits[parent] | ancestors[parent]
         if name in kept:
             reduced[name], candidates = [], nearest[name]
-            while candidates:  # the latest candidate is no other's ancestor
+            while candidates:  # the latest candidate is a direct parent, since it is no other candidate's ancestor
                 parent = names[candidates.bit_length() - 1]
                 reduced[name].append(parent)
                 candidates &= ~(bits[parent] | ancestors[parent])
@@ -90,7 +93,7 @@ def draw(graph: Graph) -> Drawing:
         pieces = []
         for above, below in itertools.pairwise(route):
             start, end = above[1] * pitch + style.along, below[1] * pitch
-            if style.tiles:  # thousands of straight lines are painted sooner than as many curves
+            if style.tiles:  # a browser paints thousands of straight lines faster than as many curves
                 pieces.append("{},{} {},{}".format(*point(middles[above], start), *point(middles[below], end)))
                 continue
             bend = (start + end) / 2

@@ -77,7 +77,7 @@ class LaunchedRun:
         return next((step.state for step in self.phases if step.state not in FINISHED), self.phases[-1].state)
 
     def read(self) -> Run:
-        """Raises `MarinError`, with the reason, if there is nothing to read."""
+        """The run's history. Raises `MarinError`, with the reason, if there is nothing to read."""
         if (record := RunRecord.latest(self._store, self._entries[self.phase.name])) is None:
             raise MarinError(f"{self.phase.name} is not a training step, so it has no run to show.")
         attempt = record.attempt
@@ -132,7 +132,10 @@ class LaunchedRun:
 
 @functools.lru_cache(maxsize=16)
 def _finished_run(prefix: str, name: str, key: str, attempt: int, digest: str) -> Run:
-    """Cached, because a live page is made every few seconds. `digest` tells apart the runs of a store built anew."""
+    """A finished run's history, cached because a live page is made every few seconds.
+
+    `digest` is only for the cache: a store that was deleted and built again may hold another run under the same key.
+    """
     return read_run(ConfinedStore(prefix).resolve({"step": name, "key": key, "attempt": attempt}))
 
 

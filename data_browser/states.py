@@ -36,7 +36,8 @@ class StepState:
     waiting_for: str | None = None
     error: str | None = None
     figures: dict[str, Any] = field(default_factory=dict)
-    files: frozenset[str] = frozenset()  # at the top of its result, by which views recognise a stage
+    # The names at the top of its result, by which views recognise what kind of step it is.
+    files: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,10 @@ _last_described: dict[str, dict] = {}  # by step name
 
 @functools.lru_cache(maxsize=2048)
 def _launch(prefix: str, launch_id: str, additions: tuple[int, ...]) -> Launch | None:
-    """A launch only gains additions, so it can be cached. Launches describe most steps alike, and share those."""
+    """Read a launch. It can be cached, since it changes only by gaining additions.
+
+    Launches describe most steps alike, so equal descriptions are held once.
+    """
     launch = read_launch(prefix, launch_id, list(additions))
     if launch:
         steps, launch.steps = launch.steps, {}

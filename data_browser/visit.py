@@ -46,11 +46,11 @@ class Visit:
 
     @property
     def wants_every_launch(self) -> bool:
-        """Reading a thousand launches takes seconds, so a page that is served waits to be asked, with `all=1`."""
+        """Whether to read every launch. That can take seconds, so a served page does it only with `all=1`."""
         return self.audience.published or bool(self.text("all"))
 
     def launches(self, also: str = "") -> list[Launch]:
-        """Those that a page about many launches covers, newest first."""
+        """The launches that a page about many launches covers, newest first."""
         found = self.store.newest_launches(every=self.wants_every_launch, also=also)
         return [launch for launch in found if isinstance(launch, Launch)]
 

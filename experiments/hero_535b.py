@@ -77,7 +77,10 @@ class Options:
 
     @property
     def budget_rate(self) -> Operation:
-        """The card and the utilisation at which --days become FLOPs. Only typed flags count, so that keys hold."""
+        """The card and the utilisation by which --days is turned into FLOPs.
+
+        Only the user's flags count, and not this machine's card, so that the same command gives the same keys anywhere.
+        """
         card = self.card or ("GB200" if self.scale == "full" else "H100")
         return Operation(card=card, utilisation=self.utilisation or Operation.utilisation)
 
@@ -248,7 +251,7 @@ def machines_of(options: Options) -> Machines:
 
 @functools.cache
 def note(text: str) -> None:
-    """Say it once, however many voyages a script declares."""
+    """Print a note only once, even if a script declares several voyages."""
     print(text, file=sys.stderr)
 
 

@@ -19,7 +19,7 @@ _UNKNOWN_TERAFLOPS = 100
 
 @dataclass(frozen=True)
 class Machines:
-    """What the user has said of their hardware. What is None follows the scale."""
+    """What the user has said of their hardware. A field that is None takes the scale's value."""
 
     scale: str
     gpus: int | None = None

@@ -78,7 +78,7 @@ def view_file(file: UPath, window: Window) -> Shown:
 
 
 def _decoded(content: Content, ending: str, window: Window) -> Shown | None:
-    """None for JSON that is too large to indent, which is most likely a list of records."""
+    """The view of a file that is text, or None for JSON that is too large to indent, and is then shown as records."""
     if content.format == "csv":
         return _csv(content, ending, window)
     if content.format != "json":

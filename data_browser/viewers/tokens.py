@@ -51,7 +51,7 @@ def _pieces(tokenizer: Tokenizer, ids: list[int]) -> Iterator[tuple[str, list[in
 
 
 def _tokenizer_of(store: ConfinedStore, attempt: Attempt) -> str:
-    """A cache was either tokenized by its step, or copied from the `tokens` of another."""
+    """The tokenizer of a token cache. Its step either used one, or copied the `tokens` of a step that did."""
     for _ in range(10):
         inputs = attempt.start.inputs
         ref = inputs.get("tokenizer") or inputs.get("tokens")

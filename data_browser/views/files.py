@@ -35,7 +35,10 @@ def suffix_of(path: str) -> str:
 
 
 def stored_file(store: ConfinedStore, path: str) -> tuple[str, FileInfo] | None:
-    """A file's URL and size, if it is a step's. So a prefix that is somebody's home folder gives nothing else away."""
+    """A file's URL and size, or None unless it lies in a step's folder.
+
+    So if the store is somebody's home folder, their other files are not served.
+    """
     url = store.url_of(path)
     info = store.storage.info(url) if _IN_ENTRY.fullmatch(path) else None
     return (url, info) if info else None
@@ -76,7 +79,7 @@ def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
 
 
 def _contents(store: ConfinedStore, path: str, window: Window, *, plain: bool) -> Shown:
-    """`plain` asks for a page's source, or for the files behind a token cache or a checkpoint."""
+    """What a pane shows. `plain` asks for an HTML file's source, or the files behind a token cache or a checkpoint."""
     url, attempt = store.url_of(path), _attempt_of(store, path)
     if attempt and attempt.gone:
         raise MarinError("This output was collected, and only its records remain. Run its experiment to rebuild it.")

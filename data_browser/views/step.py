@@ -34,7 +34,7 @@ def step(visit: Visit) -> Shown:
 
 
 def _in_launch(visit: Visit, launch: Launch, name: str) -> Shown:
-    """A step by its launch, which is how it is linked before it has a key. Once it starts, this is its usual page."""
+    """The page of a step that is named by its launch, as it is before it has a key. Once started, its usual page."""
     if name not in launch.steps:
         raise NotFound(f"This launch has no step named {name!r}.")
     state = visit.state(launch)
@@ -93,7 +93,7 @@ def _started(visit: Visit, entry: Entry) -> Shown:
 
 
 def _position_chart(store: ConfinedStore, attempt: Attempt) -> Spec | None:
-    """For an evaluate step that was asked for the loss by position."""
+    """The chart of loss by position, or None unless this is an evaluate step that was asked for it."""
     if attempt.gone or attempt.status != "done" or SCORES_FILE not in attempt.content.manifest:
         return None
     try:

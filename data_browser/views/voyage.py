@@ -67,7 +67,10 @@ def _earlier_run(store: ConfinedStore, label: str) -> tuple[Launch, str]:
     entries = store.named(name, key)
 
     def runs_in(launch: Launch) -> list[str]:
-        """Its runs that have all the entries, which under a label are the phases of one run."""
+        """The launch's runs that include all of `entries`.
+
+        A label picks several entries: one for each phase of a run.
+        """
         keyed = {run: {(step, launch.steps[step]["key"]) for step in steps} for run, steps in runs_of(launch).items()}
         return [run for run, places in keyed.items() if places >= {entry.place for entry in entries}]
 

@@ -72,7 +72,7 @@ def find_layout(
         for position, (line, cells) in enumerate(itertools.islice(rows.items(), header_within)):
             if position and is_tsv and mark != usual and not names_in(cells):
                 widths[len(cells)] -= 1
-                continue  # the ending says tabs, and only a header can say otherwise
+                continue  # the file's ending says tabs, and only a header can overrule that
             # How well the rows from here on suit this one as their header.
             below = widths.total()
             divides = len(cells) > 1 and (not position or 2 * (below - widths[1]) > below)
@@ -140,7 +140,10 @@ def _is_spaced(cells: list[str]) -> bool:
 
 
 def _is_padded(lines: list[str], rows: _Rows, delimiter: str, line: int) -> bool:
-    """Spaces in the header alone say nothing about the cells, whose own must be kept."""
+    """Whether a space follows every delimiter, in the header and in the rows.
+
+    If only the header has them, cells keep theirs.
+    """
     if not _is_spaced(header := rows[line]):
         return False
     below = {number: cells for number, cells in rows.items() if number > line and len(cells) >= len(header)}

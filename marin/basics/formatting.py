@@ -13,7 +13,7 @@ _MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def quantity(value: Any) -> str:
-    """535.5B, 2.81e24, 704, 0.003. Anything but a number is shown as it is."""
+    """A number in short, such as 535.5B, 2.81e24, 704 or 0.003. Anything but a number is shown as it is."""
     if not is_number(value) or not math.isfinite(value):
         return str(value)
     if abs(value) >= 1e15:
@@ -29,7 +29,7 @@ def plural(count: float, noun: str) -> str:
 
 
 def column(values: Sequence[Any]) -> list[str]:
-    """Counts to the digit while they are short enough to read, and large measures as powers of ten."""
+    """Format a column of figures: counts in full while they are short enough to read, and large measures as 2.81e24."""
     if all(type(value) is int and abs(value) < 1e12 for value in values):
         return [f"{value:,}" for value in values]
     return [
@@ -44,18 +44,18 @@ def _measure(value: float) -> str:
 
 
 def short_count(value: float) -> str:
-    """22.8B, for parameters and tokens."""
+    """A count of parameters or tokens to three digits, such as 22.8B."""
     value = float(f"{value:.3g}")
     return next((f"{value / size:g}{suffix}" for suffix, size in _SUFFIXES if value >= size), f"{value:g}")
 
 
 def short_flops(value: float) -> str:
-    """2.61e24."""
+    """A number of FLOPs, such as 2.61e24."""
     return f"{value:.2e}".replace("e+0", "e").replace("e+", "e")
 
 
 def short_factor(value: float) -> str:
-    """337x, 5.9x."""
+    """A factor, such as 337x or 5.9x."""
     return f"{value:,.0f}x" if value >= 10 else f"{value:.2g}x"
 
 
@@ -84,14 +84,14 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Steps' messages and figures may hold control characters, which must not reach a terminal."""
+    """`text` with control characters escaped. A step's messages may hold them, and a terminal would obey them."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def markdown_escaped(text: str) -> str:
-    """As text, whatever Markdown or HTML it holds."""
+    """`text` with its Markdown and HTML escaped, so that it is shown as it is."""
     return _MARKDOWN_MARKS.sub(r"\\\g<0>", text)
 
 

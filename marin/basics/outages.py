@@ -82,9 +82,9 @@ def patiently[R](url: object, operation: Callable[..., R], /, *args: Any, **kwar
 async def patiently_async[R](
     url: object, request: Callable[[], Awaitable[R]], *, quick: bool = False, timeout: float = math.inf
 ) -> R:
-    """The same on fsspec's event loop, where a request that hangs can also be dropped.
+    """Like `patiently`, on fsspec's event loop, where a request that hangs can also be dropped.
 
-    A `quick` request is one whose reply starts at once, so that a first contact need not wait for its timeout.
+    A `quick` request is one whose reply starts at once. If it is the first to a place, it gets a shorter timeout.
     """
     import asyncio
 
@@ -108,7 +108,7 @@ async def patiently_async[R](
 
 
 def place_of(url: object) -> str:
-    """What fails as one: a bucket, a web server, or the whole hub."""
+    """The place that a URL lies in, which goes down as a whole: a bucket, a web server, or the hub."""
     protocol, _, rest = str(url).partition("://")
     host = "" if protocol == "hf" else rest.lstrip("/").split("/")[0].split("?")[0].rpartition("@")[2]
     return f"{'gs' if protocol == 'gcs' else protocol}://{host}"
@@ -147,7 +147,7 @@ def http_status(error: BaseException) -> int | None:
 
 
 def rely_on(urls: Iterable[object]) -> None:
-    """These are known to exist, so even a first request to them waits out an outage."""
+    """Note that the places of these URLs exist, so that even a first request to them waits out an outage."""
     _state.known.update(place_of(url) for url in urls if "://" in str(url))
 
 
@@ -184,7 +184,7 @@ def announcing(say: Callable[[str], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def starting_afresh() -> Iterator[None]:
-    """For one launch: no place is known yet, and a `hurry` ends with the block."""
+    """Give one launch a clean slate: forget which places have answered, and undo any `hurry` at the end."""
     outage_seconds()
     _state.known.clear()
     _state.gave_up.clear()
@@ -196,7 +196,7 @@ def starting_afresh() -> Iterator[None]:
 
 
 def hurry() -> None:
-    """After Ctrl-C: nothing is repeated, and a request that gets no answer within seconds is dropped."""
+    """Stop waiting, after Ctrl-C. No request is repeated, and one that gets no answer within seconds is dropped."""
     _state.hurried = True
 
 
@@ -252,7 +252,8 @@ class _Wait:
         if fault is None:
             raise error
         self._cause, status = fault
-        # A server that asks for patience exists. A bucket's 5xx proves less, since one front end serves every name.
+        # A server that asks us to slow down surely exists. A bucket's 5xx does not prove that, since one front end
+        # answers for every bucket name.
         if status == 429 or (status and self.place.startswith(("hf:", "http"))):
             _state.known.add(self.place)
         self._tries += 1

@@ -48,5 +48,5 @@ def decoded(content: bytes, encoding: str, what: str, remedy: str) -> str:
 
 
 def without_lone_surrogates(text: str) -> str:
-    """JSON can spell half of a surrogate pair, and scraped text does. UTF-8 cannot, so it becomes U+FFFD."""
+    """Replace each half of a surrogate pair with U+FFFD. JSON can spell one, as scraped text does, and UTF-8 cannot."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

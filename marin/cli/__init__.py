@@ -51,7 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, or `gc --d`, meant as a dry run, would delete. Commands' parsers inherit the class."""
+    """A parser that takes no abbreviated flags, since `gc --d`, meant as a dry run, would be read as `--delete`.
+
+    The commands' own parsers inherit the class.
+    """
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)

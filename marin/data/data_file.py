@@ -33,7 +33,7 @@ def load_data_file(path: str | os.PathLike[str]) -> DataSpec:
 
 
 def _spec(document: Any, folder: Path) -> DataSpec:
-    """`DataSpec` converts and checks the values. Only the paths need the file's folder."""
+    """Make the paths in a data file absolute, and hand its values to `DataSpec`, which converts and checks them."""
     known = [field.name for field in dataclasses.fields(DataSpec) if field.name != "classifier"]
     given = as_mapping(document, "the file", known)
     for group in GROUPS:

@@ -37,7 +37,7 @@ class EvaluateConfig:
 
 @dataclass(frozen=True)
 class Sample:
-    """`ended` says that the model closed the document, and was not cut off at `max_tokens`."""
+    """A prompt and its completion. `ended` says that the model closed the document before `max_tokens`."""
 
     prompt: str
     completion: str

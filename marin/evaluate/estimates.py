@@ -77,7 +77,7 @@ def set_score(documents: np.ndarray, seen: np.ndarray | None = None) -> SetScore
 
 
 def position_losses(positions: np.ndarray) -> list[PositionLoss]:
-    """In spans that end at 1, 2, 4, 8 and so on. A span that no document reaches is left out."""
+    """The loss by position, in spans that end at 1, 2, 4, 8 and so on. A span that no document reaches is left out."""
     ends = [min(2**power, len(positions)) for power in range((len(positions) - 1).bit_length() + 1)]
     spans = ((start, end, positions[start:end]) for start, end in zip([0, *ends], ends, strict=False))
     return [
@@ -96,7 +96,10 @@ def task_score(choices: np.ndarray, shots: int, seen: np.ndarray | None = None) 
         return np.add.reduceat(flags, starts)
 
     def accuracy(costs: np.ndarray) -> tuple[float, float | None]:
-        """A right answer among k that tie earns what a guess between them would: 1/k."""
+        """Score each item by whether its right choice is the best.
+
+        Among k choices that tie it earns 1/k, as a guess would.
+        """
         best = costs <= np.repeat(np.minimum.reduceat(costs, starts), counts) * (1 + TIE)
         credit = np.where(counts > 1, count(best & choices["right"]) / count(best), choices["likeliest"][starts])
         return ratio([(credit, np.ones(len(credit)))])

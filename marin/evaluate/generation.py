@@ -88,7 +88,7 @@ class TextModel:
         return latest
 
     def _width(self, length: int) -> int:
-        """Rows are padded to one of a few widths, since each width is compiled."""
+        """The width to pad a row to. There are only a few, since each is compiled."""
         narrowest = _NARROWEST_ROW.get(jax.default_backend(), _FLASH_BLOCK)
         return min(self.context, max(narrowest, 1 << (length - 1).bit_length()))
 

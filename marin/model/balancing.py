@@ -73,7 +73,7 @@ def choose_experts(scores: Array, bias: Array, config: ModelConfig, kernels: Ker
     """From scores [token, expert]: the chosen experts and their weights [token, choice], and the margins' histogram."""
     biased = jax.lax.stop_gradient(scores + bias)
     chosen, cut_off = best_experts(biased, config.experts_per_token, kernels)
-    # sigmoid(s) over its sum, in a form that survives every chosen sigmoid rounding to zero.
+    # sigmoid(s) divided by its sum, in a form that still works if every chosen sigmoid rounds to zero.
     weights = jax.nn.softmax(jax.nn.log_sigmoid(_pick(scores, chosen)))
     return chosen, config.routed_scale * weights, _histogram(biased - cut_off)
 

@@ -70,7 +70,10 @@ def levanter_activation_bytes(model: LevanterModel, kernels: Kernels, sequences:
 
 
 def evaluation_bytes(config: ModelConfig, kernels: Kernels, tokens: int) -> int:
-    """To drop no token, evaluation gathers all experts of a layer, and the grouped matmul joins two of their three."""
+    """The memory of an evaluation.
+
+    So as to drop no token, it gathers all experts of a layer, and the grouped matmul joins two of their three matrices.
+    """
     number = np.dtype(kernels.compute_dtype).itemsize
     block = tokens * _block_bytes_per_token(config, kernels, exchanged=False)
     block += _copies_of_experts(config, kernels, tokens, config.experts)
@@ -162,7 +165,7 @@ def _rows_per_token(config: ModelConfig, kernels: Kernels, exchanged: bool) -> f
 
 
 def _copies_of_experts(config: ModelConfig, kernels: Kernels, tokens: int, experts_held: int) -> float:
-    """The plain kernel copies an expert's matrices for each block of rows, and their gradients too."""
+    """The bytes of the plain kernel's copies: an expert's matrices and their gradients, for each block of rows."""
     if kernels.experts != "blocks" or not config.routed:
         return 0
     assignments = round(tokens * config.experts_per_token * kernels.capacity_factor)

@@ -104,7 +104,10 @@ def _probes(segments: NDArray[np.int32], rng: np.random.Generator) -> Iterator[_
 
 
 def _trial(weight: Weight, config: ModelConfig, rng: np.random.Generator) -> NDArray[np.float32]:
-    """Near its first value, but never zero: a gate that starts shut would hide what is behind it."""
+    """Weights to try a part with.
+
+    They are near their first values, but never zero, since a shut gate would hide a leak.
+    """
     noise = rng.standard_normal(weight.shape, np.float32)
     if weight.fill is None:
         return np.asarray(noise / math.sqrt(config.width), np.float32)

@@ -135,7 +135,7 @@ class Router:
         return {}
 
     def forward_flops(self, shape: Shape, index: int) -> float:
-        """As a `Part`'s, without the scores."""
+        """FLOPs for one token, as for a `Part`, without the matrix that gives the scores."""
         return 2 * active_params(self, shape)
 
     def __call__(self, weights: Mapping[str, Any], x: Any, scores: Any, layer: Layer) -> Any:
@@ -229,7 +229,7 @@ def check_statements(role: str, part: Any, shape: Any) -> None:
 
 
 def require_comparable(settings: Any) -> None:
-    """JAX finds compiled code by comparing what it was compiled for, so unlike settings must compare unequal."""
+    """Refuse settings that `==` cannot tell apart. JAX finds compiled code by comparing what it was compiled for."""
     kind, fields = type(settings), dataclasses.fields(settings)
     compared = {field.name for field in fields if field.compare and kind.__dataclass_params__.eq}
     held = {name for name in vars(settings) if not isinstance(getattr(kind, name, None), functools.cached_property)}

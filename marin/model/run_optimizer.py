@@ -32,7 +32,10 @@ _COURSE = 5  # how many numbers describe a schedule
 
 
 class RunOptimizer(eqx.Module):
-    """Pass it to `jit` as an ordinary argument. Its state holds no setting, so a run can continue under others."""
+    """An optimizer with its run's schedule and clipping. Pass it to `jit` as an ordinary argument.
+
+    Its state holds no setting, so a run can continue under other settings.
+    """
 
     fixed: Optimizer = eqx.field(static=True)  # with stand-ins for what `numbers` holds
     decay_after: Array
@@ -159,7 +162,7 @@ def _group_by_role(name: str, weights: Any) -> Group:
 
 
 def _trained(tree: Any) -> dict[str, Any]:
-    """A plain dictionary, as Optax takes a callable model for a function."""
+    """The weights to train, as a plain dictionary. Optax would take a callable model for a function."""
     groups = parameter_groups(tree)
     return {name: leaf for name, leaf in _by_name(tree).items() if groups[name] != Group.BALANCING}
 

@@ -32,7 +32,10 @@ logging.getLogger("google.auth").setLevel(logging.ERROR)
 
 
 class _TokenRequest(Request):
-    """gcsfs renews its token on the event loop, which Google's timeout of two minutes would block."""
+    """The request for a new token, with a short timeout.
+
+    It runs on the event loop, which Google's two minutes would block.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **{"timeout": outages.CONNECT_SECONDS} | kwargs)
@@ -81,7 +84,10 @@ class PatientGcs(gcsfs.GCSFileSystem):
         return await outages.patiently_async(bucket, with_credentials, **settings)
 
     async def _judge(self, response: aiohttp.ClientResponse) -> None:
-        """Sees each reply before gcsfs does, which goes by the words of an error and loses its status."""
+        """Raise for a refusal or a passing fault, by the reply's status.
+
+        This comes before gcsfs's own check, which loses the status.
+        """
         status, bucket = response.status, _bucket_in(str(response.url))
         anonymous = self.credentials.credentials is None
         # A token may also be refused in the moment in which it expires.
@@ -133,7 +139,10 @@ class PatientGcs(gcsfs.GCSFileSystem):
         return file
 
     def _unpacked(self, path: str) -> IO[bytes]:
-        """GCS unpacks such an object as it serves it, whole, and states only the packed size. So it needs a copy."""
+        """Open an object with `Content-Encoding: gzip`, through a local copy.
+
+        GCS unpacks it as it serves it, only whole, and states only the packed size.
+        """
         descriptor, copy = tempfile.mkstemp(prefix="marin-unpacked-")
         try:
             self.get_file(path, copy)

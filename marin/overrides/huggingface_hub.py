@@ -26,7 +26,10 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 40 << 20, 128 << 20  # the smallest holds one 
 
 
 class _PatientClient(httpx.Client):
-    """The hub's own client has no timeout on listings, and repeats few requests, for 23 seconds."""
+    """An HTTP client that waits out outages.
+
+    The hub's own has no timeout on listings, and gives up after 23 seconds.
+    """
 
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         return outages.patiently(_HUB, self._send_once, request, options)

@@ -8,7 +8,7 @@ from jax._src.pallas.triton import gpu_info
 
 
 def introduce_to_triton(device: Any) -> None:
-    """Pallas refuses a card whose name is not on its short list, such as an L40S or an RTX 5090."""
+    """Add a card to Pallas's short list. It refuses any other, such as an L40S or an RTX 5090."""
     version = device.compute_capability
     known = gpu_info.GpuInfo(gpu_version=None, arch_name=version, compute_capability=int(version.replace(".", "")))
     gpu_info.registry[device.device_kind] = lambda: known

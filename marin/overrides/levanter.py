@@ -19,7 +19,10 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 def trace_rotary_frequencies() -> None:
-    """Levanter computes them eagerly while it is traced, which JAX cannot do inside a `shard_map`."""
+    """Have Levanter trace its rotary frequencies.
+
+    It computes them eagerly, which JAX cannot do inside a `shard_map`.
+    """
     from levanter.layers import rotary
 
     rotary.jax = SimpleNamespace(ensure_compile_time_eval=nullcontext)  # all that the module wants of it

@@ -75,7 +75,7 @@ def only_essential_processes(**environment: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_sigterm_handler() -> Iterator[None]:
-    """`ray.init` installs a handler that exits on the spot, which would leave the driver's attempts open."""
+    """Keep our SIGTERM handler. `ray.init` installs one that exits on the spot, and would leave attempts open."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -129,7 +129,10 @@ def first_note(prefix: str) -> str | None:
 
 
 def has_autoscaler() -> bool:
-    """`ray up` and KubeRay give their nodes a type. They do not tell Ray how many more they may start."""
+    """Whether the cluster may grow.
+
+    `ray up` and KubeRay give their nodes a type, though they do not state their limits.
+    """
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
 

@@ -71,7 +71,7 @@ def _phase(mixture: Mapping[str, Any]) -> str:
 
 
 def _legible(text: str) -> str:
-    """A model may write control characters, which a page would hide or obey."""
+    """A model's text with its control characters escaped, since a page would hide or obey them."""
     return "\t".join(map(printable, text.split("\t")))
 
 
@@ -89,6 +89,6 @@ def _sources_by_phase(findings: Findings) -> dict[str, dict[str, Any]]:
 
 
 def _source_names(findings: Findings) -> list[str]:
-    """Those with a large share in some phase first."""
+    """The sources' names, those with a large share in some phase first."""
     rows = [row for mixture in findings.mixtures for row in mixture["sources"]]
     return list(dict.fromkeys(row["name"] for row in sorted(rows, key=lambda row: -row["share"])))

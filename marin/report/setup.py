@@ -17,7 +17,7 @@ _EXPERTS = ("experts", "experts_per_token", "expert_width", "shared_experts")
 
 
 def describe_setup(run: Run, record: RunRecord) -> dict[str, str]:
-    """`record` is that of the run's last training step."""
+    """The report's lines on what was trained, by label. `record` is that of the run's last training step."""
     settings = run.config
     dense = settings.get("model.dense")
     routed = not (dense or settings.get("model.feed_forward"))

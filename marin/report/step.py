@@ -86,9 +86,10 @@ def report(
     quote_documents: bool = True,
     title: str | None = None,
 ) -> ExecutorStep:
-    """`hero` is the run's last training step, and `mixtures` are those of its phases, in order.
+    """A step that writes the report on a hero.
 
-    `samples` is a `sample` step. Without `quote_documents`, the page quotes no document of the corpus.
+    `hero` is the run's last training step, and `mixtures` are those of its phases, in order. `samples` is a `sample`
+    step. Without `quote_documents`, the page quotes no document of the corpus.
     """
     config = ReportConfig(
         title=title or hero.name.removesuffix("/midtrain"),

@@ -124,7 +124,7 @@ def _state(row: Row) -> str:
 
 
 def _name_key(name: str) -> str:
-    """A name that is typed a little differently in one row must not split its run in two."""
+    """A run's name in a normal form, so that a slightly different spelling in one row does not split the run in two."""
     visible = (c for c in unicodedata.normalize("NFKC", name) if c.isprintable() and not c.isspace())
     return "".join(visible).casefold().rstrip(".:")
 
@@ -174,7 +174,10 @@ class _Reader:
             raise self._error(nans[0], "loss", problem)
 
     def _without_unfinished_namesakes(self, run: str, rows: list[Row]) -> list[Row]:
-        """W&B lets a run that is launched again keep its name, and exports both."""
+        """Drop an unfinished run that has a finished one of the same name.
+
+        W&B exports both when a run is launched again.
+        """
         unfinished = [row for row in rows if _state(row) in _UNFINISHED]
         if not unfinished or all(_state(row) in ("", *_UNFINISHED) for row in rows):
             return rows

@@ -70,9 +70,10 @@ class Prediction:
 
 
 def predict_losses(sizes: Array, losses: Array, targets: Array, priors: Priors, best_final: float) -> Prediction:
-    """`sizes` and `targets` have a row (FLOPs, tokens per parameter) for each run.
+    """Predict the targets' losses from the runs'.
 
-    `best_final` is the ladder's best final loss. It places the floor, which is the same at every checkpoint.
+    `sizes` and `targets` have a row (FLOPs, tokens per parameter) for each run. `best_final` is the ladder's best final
+    loss. It places the floor, which is the same at every checkpoint.
     """
     runs, top = len(losses), sizes[np.argmax(sizes[:, 0])]
     everything = np.concatenate([sizes, targets])

@@ -170,7 +170,7 @@ def _views(header: Sequence[str], fields: Mapping[str, list[str]], path: str) ->
 
 
 def _rows(rows: Iterator[_Cells], header: Sequence[str], views: Mapping[str | None, _View]) -> Iterator[Row]:
-    """Takes time in proportion to the cells that are filled, however wide the table is."""
+    """The table's rows. This takes time in proportion to the cells that are filled, however wide the table is."""
     headings = {run: {field: header[column] for field, column in view.items()} for run, view in views.items()}
     runs_by_loss: dict[int | None, list[str | None]] = {}
     for run, view in views.items():

@@ -208,7 +208,10 @@ class RunSpec:
 
 
 def shuffle_seed(seed: int, phase: int) -> int:
-    """A run that starts from another's model must not read that run's first batches again, in the same order."""
+    """The seed of the data's order.
+
+    It differs by phase, so that a run does not repeat the batches of the one before it.
+    """
     return seed + 2**32 * phase
 
 
@@ -280,7 +283,7 @@ class TrainConfig(RunSpec):
         return self.open_weights or self.own_weights
 
     def stages(self, after: int) -> list[tuple[range, int]]:
-        """The updates that the step has left to make after so many, in stretches that have one size of batch."""
+        """The updates that remain after `after`, as ranges that each have one batch size."""
         stages: list[tuple[range, int]] = []
         for leg, end in trained_legs(self.legs, self.stop_step):
             if updates := range(max(leg.step, after) + 1, end + 1):
@@ -294,7 +297,7 @@ class TrainConfig(RunSpec):
 
     @property
     def tokenizer(self) -> Input:
-        """The one that all of the run's data has. It is known only while the experiment is declared."""
+        """The tokenizer of all the run's data. It is known only while the experiment is declared."""
         if tokenizer := tokenizer_of(self.legs[0].mixture.plan):
             return tokenizer
         raise MarinError("The run's mixture does not say which tokenizer it has. Make the mixture with `mix`.")
@@ -314,7 +317,7 @@ class TrainConfig(RunSpec):
 
 
 def training_flops(model: ModelConfig | LevanterModel, objective: Objective | None) -> int:
-    """For one token, forward and backward."""
+    """The FLOPs of training on one token, forward and backward, with the objective's."""
     return model.flops_per_token + (0 if objective is None else round(3 * objective.forward_flops(model)))
 
 

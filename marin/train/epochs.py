@@ -22,7 +22,10 @@ def record_epochs(config: TrainConfig, ctx: Context) -> None:
 
 
 def _epochs(config: TrainConfig, step: int) -> Epochs:
-    """Of the run's first `step` updates. Those before this training step are done, so the cap cannot refuse them."""
+    """The epochs of the run's first `step` updates.
+
+    The cap applies only to this step's, since earlier ones are done.
+    """
     extended = any(leg.extends for leg in config.legs)
     readings = []
     for leg, end in trained_legs(config.legs, step):

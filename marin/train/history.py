@@ -51,7 +51,7 @@ class Metric:
 
     @classmethod
     def of(cls, step: int, tokens: int, figures: dict[str, float]) -> Metric:
-        """From all that an update reports. A figure that is not finite becomes None."""
+        """The row for all that an update reports. A figure that is not finite becomes None."""
         own: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in figures.items()}
         usual = {name: own.pop(name) for name in cls.__dataclass_fields__ if name in own}
         return cls(step, tokens, **usual, figures=own)
@@ -169,7 +169,7 @@ def run_from(summary: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> Run:
 
 
 def stored_row(row: Metric | Speed) -> dict[str, Any]:
-    """Without empty `figures`, so that a run which has none writes the same bytes as it always did."""
+    """A row as it is stored. Empty `figures` are left out, so that such a run has the same bytes in every release."""
     return {name: value for name, value in vars(row).items() if name != "figures" or value}
 
 

@@ -41,7 +41,7 @@ def preflight(steps: Iterable[ExecutorStep]) -> str:
 
 
 def check_fit(selection: Selection) -> Findings:
-    """The action behind `--preflight`: the same for the training steps that the command line selects."""
+    """The action behind `--preflight`: like `preflight`, for the training steps that the command line selects."""
     if "jax" not in sys.modules:  # the script ends after this, and must not take the memory of a card that is in use
         os.environ["JAX_PLATFORMS"] = "cpu"
     return _findings(selection)
@@ -79,7 +79,7 @@ def _findings(selection: Selection) -> Findings:
 
 
 def _other_options(nodes: list[Node]) -> dict[str, TrainConfig]:
-    """The table has a sweep's dearest outcome, but a cheaper one, such as a larger batch, may need more memory."""
+    """The configs of a sweep's other outcomes. The table has the dearest, but a cheaper one may need more memory."""
 
     def layout(config: TrainConfig) -> tuple[Any, ...]:
         return config.model, type(config.optimizer), config.objective, config.batch, config.operation
@@ -95,7 +95,7 @@ def _other_options(nodes: list[Node]) -> dict[str, TrainConfig]:
 
 
 def _ramps(steps: list[ExecutorStep]) -> dict[str, TrainConfig]:
-    """A smaller batch is a program of its own, and may be cut into larger microbatches."""
+    """The configs of a ramp's smaller batches. Each is compiled apart, and may be cut into larger microbatches."""
     return {
         f"At its batch of {batch:,}, {step.name}": step.config.at_batch(batch)
         for step in steps
@@ -110,7 +110,7 @@ def _permanent_checkpoints(step: ExecutorStep, nodes: Iterable[Node]) -> int:
 
 
 def _as_json(step: ExecutorStep, needs: Needs) -> dict[str, Any]:
-    """A step on CPUs has no card, and so no usable memory, utilisation or days."""
+    """A step's figures for `--json`. One on CPUs has no usable memory, utilisation or days."""
     on_gpus = needs.usable_bytes is not None
     return {
         "name": step.name,

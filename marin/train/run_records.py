@@ -41,7 +41,7 @@ def checkpoint_name(step: int) -> str:
 
 
 def checkpoint_in_words(step_name: str, part: str | None) -> str:
-    """Without a part, the step is one that writes a whole model."""
+    """How a card names a model: "STEP after update N" for a checkpoint, or else just the step."""
     steps = checkpoint_steps([part or ""])
     return f"{step_name} after update {steps[0]:,}" if steps else step_name
 

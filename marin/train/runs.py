@@ -173,7 +173,10 @@ class _NothingToRead(MarinError):
 
 
 def _warn_if_outdated(store: Store, runs: Mapping[str, RunRecord]) -> None:
-    """Halfway through a launch with new settings, some of a ladder's runs are new and others are still the old ones."""
+    """Warn of runs that the latest launch has not reached yet.
+
+    Halfway through one, a ladder has new runs and old ones.
+    """
     shown = [(run, record.attempt.entry.name, record.attempt.entry.key) for run, record in runs.items()]
     shown += [(run, parent["step"], parent["key"]) for run, record in runs.items() if (parent := _continued(record))]
     launched = store.launched_keys(step for _, step, _ in shown)
@@ -186,7 +189,7 @@ def _warn_if_outdated(store: Store, runs: Mapping[str, RunRecord]) -> None:
 
 
 def _natural_order(name: str) -> list[tuple[str, int]]:
-    """So that seed10 follows seed9."""
+    """A sort key by which seed10 follows seed9."""
     return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", name)]
 
 
@@ -225,7 +228,7 @@ def _latest_phases(store: Store, entries: list[Entry]) -> dict[str, RunRecord]:
     trained = {record.attempt.entry.name: record for record in found if record}
 
     def follows(step: str, parent: str) -> bool:
-        """A later phase may be left from an earlier launch's first phase, and must not pass for this one's."""
+        """Whether `step` started from this very `parent`, and is not left over from an earlier launch."""
         saved = trained[parent].attempt.parts.values() if parent in trained else ()
         return trained[step].inputs["start"]["digest"] in [part.digest for part in saved]
 

@@ -98,7 +98,7 @@ def update(
 
 
 def _gradients(objective: BatchObjective, model: Network, batch: Batch, microbatches: int) -> tuple[Network, Totals]:
-    """Each microbatch counts by its weight, so the result does not depend on how the batch is split."""
+    """The gradients and totals of a whole batch. Each microbatch counts by its weight, so the split changes nothing."""
     gradients_of = functools.partial(eqx.filter_grad(objective.loss, has_aux=True), model)
     if microbatches == 1:
         return gradients_of(batch)

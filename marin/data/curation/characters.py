@@ -39,7 +39,7 @@ _kinds = np.zeros(sys.maxunicode + 1, np.uint8)  # filled in as characters turn 
 
 
 def wide_characters(text: bytes) -> str:
-    """Those outside ASCII, in order."""
+    """The text's characters outside ASCII, in order."""
     return text.translate(None, _ASCII).decode()
 
 

@@ -47,7 +47,7 @@ class EvalIndex:
 
     @classmethod
     def union(cls, indexes: Iterable["EvalIndex"], unicode: bool) -> "EvalIndex":
-        """All that is in any of these, whose arrays need not be sorted."""
+        """One index of all that is in any of these. Their arrays need not be sorted."""
         sets = GrowingSet(), GrowingSet(), GrowingSet()
         for index in indexes:
             for each, values in zip(sets, (index.hashes, index.ngrams, index.phrases), strict=True):

@@ -19,7 +19,7 @@ from marin.data.stored.shards import Json, Shard, list_shards, map_shards, read_
 MOST_SIGNING_TASKS = 16_384  # beyond that, each signs several shards
 MOST_LOSER_FILES = 16  # that screening opens for one shard
 _INDEX = "duplicates.json"
-_FINISHED, _FIRST_RULE = "finished", "first-rule"  # parts that only tell a later attempt something
+_FINISHED, _FIRST_RULE = "finished", "first-rule"  # empty parts that serve as markers for a later attempt
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,9 @@ def match_documents(config: DuplicatesConfig, ctx: Context) -> None:
 
     needed = {file[0] for _, _, files in index["losers"] for file in files} | {file[0] for file in index["keys"]}
     if scratch := [part for part in ctx.parts if part not in needed]:
-        # An attempt that is killed while it deletes the scratch must not need that again. The newest part outlives
-        # the attempt even when it is pruned, so this one tells the next attempt that only the deleting is left.
+        # Commit a marker before deleting the intermediate parts. If this attempt is killed while it deletes them, the
+        # marker tells the next one that only the deleting is left. The newest part survives a kill even when it is
+        # pruned.
         if _FINISHED not in scratch:
             with ctx.part(_FINISHED) as folder:
                 write_json(folder / _INDEX, index)
@@ -84,7 +85,10 @@ def match_documents(config: DuplicatesConfig, ctx: Context) -> None:
 
 
 def _signs_by_unicode(config: DuplicatesConfig, ctx: Context) -> bool:
-    """All signatures must follow one rule, even if `earlier` is made again, with the same bytes, between attempts."""
+    """Whether to sign documents by Unicode's rule for words (see word_rule.py).
+
+    All attempts of a run must use the same rule, even if `earlier` is made again between them.
+    """
     if _FIRST_RULE in ctx.parts:
         ctx.forgo(CORRECTION)
     elif follows_unicode(ctx) and not follows_unicode(ctx, config.earlier):
@@ -137,7 +141,8 @@ def _match(ctx: Context, signatures: list[TableFile], threshold: float) -> list[
     whole = Span(0, 2**64 - 1, signatures)
     rows_each = min(shuffle.loads_of(signatures) * shuffle.FILE_ROWS, max(whole.rows, 1))
     spans = shuffle.regroup(ctx, whole, KEY_COLUMNS, "keys", shuffle.FAN_IN) if whole.rows > rows_each else [whole]
-    # The first release gave no task over `FILE_ROWS`. Its parts hold other ranges then, and must not pass for these.
+    # The first release gave no task more than `FILE_ROWS` rows. Where tasks now take more, their parts get other names,
+    # so that a resumed run does not mistake the old parts for them.
     wide = rows_each > shuffle.FILE_ROWS
     tasks = [
         (Span(first, last, span.files), threshold, wide)

@@ -10,14 +10,18 @@ _BLOCK = 1 << 18  # values that are worked on at once, so that no step copies an
 
 
 class BloomFilter:
-    """Spares nearly every n-gram a binary search. A value sets four bits of one word, so it costs one memory access."""
+    """A quick test that rules out nearly every n-gram before the binary search.
+
+    A value sets four bits of one word, so a test costs one memory access.
+    """
 
     _PATTERNS = np.bitwise_or.reduce(
         np.uint64(1) << (scramble(np.arange(4 * 4096, dtype=np.uint64)) % np.uint64(64)).reshape(4, -1)
     )
 
     def __init__(self, *arrays: np.ndarray) -> None:
-        bits = max(16, math.ceil(math.log2(sum(map(len, arrays)) / 12 + 1)))  # 12 values a word let 8% of others pass
+        # With 12 values in a word, 8% of absent values pass the test.
+        bits = max(16, math.ceil(math.log2(sum(map(len, arrays)) / 12 + 1)))
         self._shift = np.uint64(64 - bits)
         self._words = np.zeros(1 << bits, np.uint64)
         for values in arrays:

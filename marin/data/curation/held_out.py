@@ -31,7 +31,7 @@ class Trained:
 
 @dataclass(frozen=True)
 class HoldOutConfig:
-    """A document that occurs in `trained` is not held out."""
+    """Which sources to hold text out of, and how much. A document that occurs in `trained` is not held out."""
 
     sources: Mapping[str, Input]
     megabytes: float

@@ -97,7 +97,8 @@ def _matches(table: Table, threshold: float) -> list[Table]:
         later = np.flatnonzero(block[1:] == block[:-1]) + start
         losers, exact = order[later], keys[later] & _EXACT
         least = np.where(exact, 1.0, threshold)
-        # Only against the first row with the same key, or else the row before: all pairs would be quadratic.
+        # Compare each row only with the first row that has its key, or else with the row before. Comparing all pairs
+        # would take quadratic time.
         first, previous = order[np.searchsorted(keys, keys[later])], order[later - 1]
         winners = np.where(_similarity(table, losers, first) >= least, first, previous)
         confirmed = _similarity(table, losers, winners) >= least

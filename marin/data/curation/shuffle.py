@@ -20,8 +20,8 @@ from marin.data.stored.shards import Json, fetch_all, map_shards
 
 FAN_IN = 1024  # files that one task reads
 FILE_ROWS = 2_000_000
-# A task takes a file's worth of rows for every so many files that it opens. It then wants about four row groups of
-# each, which outweighs the footer and the unwanted rows of the first and the last group.
+# A task takes one file's worth of rows for every so many files that it opens. It then reads about four row groups of
+# each file, which is enough that the footer and the unwanted rows at both ends are a small overhead.
 FILES_PER_LOAD = 128
 _GROUP_ROWS = 4096
 _SAMPLED_KEYS = 32
@@ -69,7 +69,10 @@ def read_span(span: Span, columns: Sequence[str]) -> Table:
 
 
 def sample_of(keys: np.ndarray) -> list[int]:
-    """For `TableFile.sample`. The keys seed the draw, so that similar tables do not all pick the same places."""
+    """A few keys at random, for `TableFile.sample`.
+
+    The keys seed the draw, so that similar tables pick different places.
+    """
     return np.random.default_rng(keys.sum()).choice(keys, _SAMPLED_KEYS).tolist() if len(keys) else []
 
 

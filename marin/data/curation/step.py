@@ -26,7 +26,10 @@ _ROWS = "rows.npy"
 
 @dataclass(frozen=True)
 class ScreenConfig:
-    """The evaluation sets' own documents are always removed. With `decontaminate`, so are those that quote them."""
+    """What to screen a source against.
+
+    The evaluation sets' own documents are always removed. With `decontaminate`, so are those that quote them.
+    """
 
     source: str
     documents: Input

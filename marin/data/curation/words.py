@@ -79,7 +79,7 @@ class Words:
 
     @functools.cached_property
     def _reach(self) -> np.ndarray:
-        """The half words before each entry."""
+        """How much text lies before each entry of `hashes`, counted in half words."""
         assert self.halves is not None
         return offsets_of(2 - self.halves)
 
@@ -90,7 +90,7 @@ class Words:
 
 
 def split_words(texts: list[bytes], *, unicode: bool = True) -> Words:
-    """Without `unicode`, by the first release's rule, which stored results may need: see word_rule.py."""
+    """Split documents into words. Without `unicode`, use the first release's rule: see word_rule.py."""
     fold = folded if unicode else lambda text: text.decode().lower().encode()
     lowered = [text.lower() if text.isascii() else fold(text) for text in texts]
     # The padding lets every word be read as whole 8-byte numbers.
@@ -149,7 +149,11 @@ def _by_unicode(text: bytes, leads: np.ndarray, letter: np.ndarray) -> tuple[np.
 
 
 def _by_first_byte(text: bytes, leads: np.ndarray, letter: np.ndarray) -> np.ndarray:
-    """Separators are U+0080 to U+00BF, U+2000 to U+303F and U+FF00 to U+FF3F. Up to U+9FFF, the rest stand alone."""
+    """The first release's rule for text outside ASCII, which goes by each character's first byte.
+
+    Separators are U+0080 to U+00BF, U+2000 to U+303F and U+FF00 to U+FF3F. Any other character from U+3040 to U+9FFF is
+    a word of its own.
+    """
     data = np.frombuffer(text, np.uint8)
     lead, second = data[leads], data[leads + 1]
     wide = (lead == 0xE2) | ((lead == 0xE3) & (second == 0x80)) | ((lead == 0xEF) & (second == 0xBC))

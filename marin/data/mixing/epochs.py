@@ -35,7 +35,7 @@ class Reading:
 
 
 class Epochs:
-    """For a run that draws on `share` of each pool. An epoch is one pass over that share."""
+    """Counts the epochs of a run that draws on `share` of each pool. An epoch is one pass over that share."""
 
     def __init__(self, readings: Sequence[Reading], share: float) -> None:
         self._readings = readings
@@ -59,7 +59,10 @@ class Epochs:
                 raise MarinError(self._refusal(reading, worst, epochs[reading.mixture.place_of(worst)]))
 
     def accounts(self) -> Iterator[Json]:
-        """As `read_mixture` gives it, for each mixture in turn. A fork that keeps the mixture adds to its account."""
+        """An account like `read_mixture`'s for each mixture in turn.
+
+        A fork that keeps the mixture adds to its account.
+        """
         used: Counter[Pool] = Counter()
         for plan, readings in itertools.groupby(self._readings, self._plan_of):
             drawn: Counter[Pool] = Counter()
@@ -73,7 +76,7 @@ class Epochs:
             used.update({place_of(pool): tokens for pool, tokens in drawn.items()})
 
     def warnings(self, last_account: Json) -> list[str]:
-        """Of many repeats without a cap, unless the mix step foresaw them and has warned already."""
+        """Warnings that uncapped data is repeated often, unless the mix step foresaw that and has warned already."""
         planned = self._plan_of(self._readings[-1]).planned
         if not planned or planned["max_epochs"] or planned["warnings"]:
             return []

@@ -37,13 +37,19 @@ class Mixture:
         return self.plan.step
 
     def place_of(self, pool: tuple[str, int]) -> tuple[str, int]:
-        """What tells a pool from any other in a run, whose phases may have two corpora with the same source's name."""
+        """A pool's identity within a run: its source's name and digest, and its cell.
+
+        The name is not enough, since two phases may draw on different corpora that use the same name.
+        """
         return f"{pool[0]} {self.sources[pool[0]].digest}", pool[1]
 
 
 @dataclass(frozen=True)
 class MixConfig:
-    """`portion` is the share of the run that is done when this phase ends. It may use that share of `max_epochs`."""
+    """What a mix step plans.
+
+    `portion` is the share of the run that is done when this phase ends. The phase may use that share of `max_epochs`.
+    """
 
     phase: str
     sources: Mapping[str, Input]
@@ -124,7 +130,10 @@ def plan_mixture(config: MixConfig, ctx: Context) -> None:
 
 
 def _weights_of(config: MixConfig) -> Mapping[str, float]:
-    """Weights that a step has written get the checks now that others had while the experiment was declared."""
+    """The mixture's weights.
+
+    Those that a step has written are checked here, since they did not exist at declaration.
+    """
     if not isinstance(config.weights, Input):
         return config.weights
     topics = len(read_stats(next(iter(config.sources.values())))["cell_tokens"]) // QUALITY_LEVELS
@@ -223,7 +232,10 @@ def _phases_up_to(mixture: Mixture | None) -> Iterator[MixConfig]:
 
 
 def _counted_as(source: str, cells: Input, earlier: list[MixConfig]) -> str:
-    """A source goes on from earlier phases' count only if they drew on the same data, and not just on the same name."""
+    """The name under which a source's epochs are counted.
+
+    It continues an earlier phase's count only if that phase drew on the same data, and not just on the same name.
+    """
     namesakes = [phase for phase in earlier if source in phase.sources]
     for phase in namesakes:
         if same_data(phase.sources[source], cells):
@@ -232,7 +244,7 @@ def _counted_as(source: str, cells: Input, earlier: list[MixConfig]) -> str:
 
 
 def _check_smallest_weight(weights: Mapping[str, float], phase: str, sequences: int) -> None:
-    """A key needs a share of two sequences to be sure of one: rounding may cost it at both ends of a phase."""
+    """Refuse a weight that comes to under two sequences. Rounding at both ends of a phase could leave it none."""
     key = min(weights, key=weights.__getitem__)
     share = weights[key] / sum(weights.values())
     if len(weights) > 1 and share * sequences < 2:

@@ -39,7 +39,10 @@ class _Layout:
 
 
 class PoolReader:
-    """A small corpus is read once and kept in memory. Of a large one, only the ranges asked for are fetched."""
+    """Reads tokens from pools.
+
+    A small corpus is kept in memory, and of a large one only the wanted ranges are fetched.
+    """
 
     def __init__(self, sources: Mapping[str, Input], pools: Sequence[Pool]) -> None:
         layouts = dict(zip(sources, fetch_all(_Layout, list(sources.values())), strict=True))

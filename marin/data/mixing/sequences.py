@@ -36,10 +36,11 @@ class _Phase:
 
 
 class Sequences:
-    """Each phase lasts until the next one's first sequence, and the last one has no end.
+    """The sequences of a run, over all its phases.
 
-    Every pool goes on from the token position that earlier phases left it at. With `share`, a run keeps only that part
-    of each pool, and so repeats it as often as a run 1 / `share` times as long would repeat the whole.
+    Each phase lasts until the next one's first sequence, and the last one has no end. Every pool goes on from the token
+    position that earlier phases left it at. With `share`, a run keeps only that part of each pool, and so repeats it as
+    often as a run 1 / `share` times as long would repeat the whole.
     """
 
     def __init__(self, phases: Sequence[Phase], *, context: int | None = None, seed: int, share: float = 1.0) -> None:
@@ -112,5 +113,8 @@ class Sequences:
 
 
 def _key(seed: int, pool: Pool) -> int:
-    """By name, so that another source's coming or going does not reshuffle this one."""
+    """The seed of a pool's shuffle.
+
+    It goes by the source's name, so adding or removing another source changes nothing.
+    """
     return int.from_bytes(hashlib.sha256(f"{seed}/{pool[0]}/{pool[1]}".encode()).digest()[:8])

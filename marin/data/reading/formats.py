@@ -241,14 +241,17 @@ def _csv_records(content: Content, request: Request) -> Records:
 
 
 def _repeats_header(row: list[str], names: list[str]) -> bool:
-    """Files that were joined repeat their header, perhaps in another case or after a byte-order mark."""
+    """Whether a row is the header again, as in files that were concatenated.
+
+    Case and a byte-order mark do not count.
+    """
     if not len(row) == len(names) > 1 or len(row[0]) > len(names[0]) + 100:
         return False
     return all(cell.strip(_BLANK + '"').casefold() == name for cell, name in zip(row, names, strict=True))
 
 
 def _parquet_records(content: Content, request: Request) -> Records:
-    """Without `fields`, every column is read. Rows count from the start of the file."""
+    """The rows of a Parquet file, numbered from its start. Without `fields`, every column is read."""
     file = open_parquet(content)
     names, leaves = file.schema_arrow.names, {file.schema.column(i).path for i in range(len(file.schema))}
     fields = () if request.whole else request.fields

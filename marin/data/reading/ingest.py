@@ -134,7 +134,7 @@ def _unpack(piece: FilePiece, folder: UPath) -> Json:
 
 
 def _gather(pieces: list[FilePiece], shard_bytes: int) -> list[list[FilePiece]]:
-    """Small files share a task. The grouping depends only on the files, so any workers give the same shards."""
+    """Group small files into tasks. This depends only on the files, so any number of workers gives the same shards."""
     tasks: list[list[FilePiece]] = []
     room = -1
     for piece in pieces:
@@ -250,7 +250,7 @@ def _document(record: Any, request: Request) -> Document | BadRecord:
 
 
 def _score(value: Any, decimal_mark: str | None) -> float:
-    """Raises ValueError with the rest of a sentence about the value."""
+    """A record's score as a number. Raises ValueError with a phrase that the caller puts into its own message."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if decimal_mark != "," and math.isfinite(score := float(value)):
             return score

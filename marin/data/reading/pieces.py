@@ -113,7 +113,10 @@ def surveyed(piece: FilePiece, shard_bytes: int, *, is_large: bool) -> FilePiece
 
 
 def _is_unpacked_when_served(file: UPath) -> bool:
-    """GCS does that to an object with `Content-Encoding: gzip`, whose stated size then cannot place the cuts."""
+    """Whether GCS decompresses the object as it serves it, as it does one with `Content-Encoding: gzip`.
+
+    The stated size is then the packed one, which cannot be used to place cuts.
+    """
     return file.protocol in ("gs", "gcs") and file.fs.info(file.path).get("contentEncoding") == "gzip"
 
 

@@ -15,7 +15,10 @@ from marin.executor.planning.corrections import StoredResult, corrected
 
 @dataclass(frozen=True)
 class SnapshotConfig:
-    """It names no input, so a store takes its snapshot once, whatever is installed later."""
+    """A snapshot of the installed packages' text.
+
+    It has no input, so a store takes it once, whatever is installed later.
+    """
 
     domain: str
     megabytes: float
@@ -34,7 +37,10 @@ def _has_format(wanted: str) -> Callable[[StoredResult], bool]:
 
 
 def _has_text_on_gcs(stored: StoredResult) -> bool:
-    """A plan does not know how objects are encoded. Parquet that was cut short would have failed."""
+    """Whether any file on GCS could have been cut short.
+
+    A plan does not know objects' encodings, so every one counts but Parquet, which would have failed to read.
+    """
     return any(name.startswith("gs://") and format_of(name) != "parquet" for name in stored.source_files)
 
 

@@ -20,7 +20,7 @@ _SMALL_FILE_BYTES = 1 << 18
 
 
 def write_array(path: UPath, array: np.ndarray) -> None:
-    """Piece by piece, since an array may fill most of a worker's memory."""
+    """Write an array as a .npy file, piece by piece, since it may fill most of a worker's memory."""
     with path.open("wb") as file:
         # Given a real file, NumPy would bypass `write`, and report a full disk without its cause.
         np.lib.format.write_array(SimpleNamespace(write=file.write), array)

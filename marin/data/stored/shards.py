@@ -36,7 +36,7 @@ def write_json(path: "UPath", value: Any) -> None:
 
 
 def read_json(path: "UPath") -> Any:
-    """Refuses a file of a newer format. One that names no format is of format 1."""
+    """Read a data step's JSON file, and refuse a newer format. A file that names no format is of format 1."""
     content = json.loads(path.read_bytes())
     if isinstance(content, dict):
         require_known_format(content.get("format", 1), str(path))
@@ -49,7 +49,10 @@ def read_stats(result: Result, *, prefix: Prefix = None) -> Json:
 
 
 def write_stats(folder: "UPath", shards: list[Json], **figures: Any) -> None:
-    """Each of `shards` gives its `documents` and `bytes`, and its `file` within its `part` or else within `folder`."""
+    """Write a result's `stats.json`, with the totals over its `shards`.
+
+    Each shard gives its `documents` and `bytes`, and its `file` within its `part` or else within `folder`.
+    """
     totals = {key: sum(shard[key] for shard in shards) for key in ("documents", "bytes")}
     write_json(folder / STATS, {**totals, **figures, "shards": shards})
 

@@ -26,7 +26,7 @@ class Examples:
         self._harness_random = random.Random(HARNESS_SEED + seed)
 
     def before(self, item: Item) -> list[Item]:
-        """They are of the item's own subject, if that has enough."""
+        """The examples to show before an item. They are of its own subject, if that has enough."""
         if not self._shots:
             return []
         for pool in (self._by_subject[item.subject], self._pool):
@@ -39,13 +39,19 @@ class Examples:
         )
 
     def _own_draw(self, item: Item, pool: list[Item]) -> list[Item]:
-        """Depends on the seed, the item's text and the set of examples, but not on the order of any file."""
+        """Marin's draw of examples.
+
+        It depends on the seed, the item's text and the set of examples, but on no file's order.
+        """
         wording = _wording(item)
         drawn = random.Random(f"{self._seed} {wording}").sample(pool, min(self._shots + 1, len(pool)))
         return [example for example in drawn if _wording(example) != wording][: self._shots]
 
     def _harness_draw(self, item: Item, pool: list[Item]) -> list[Item]:
-        """The harness can draw the item itself, which gives its answer away. The first unused example replaces it."""
+        """The draw of lm-evaluation-harness.
+
+        That can pick the item itself, which would give its answer away, so the first unused example then replaces it.
+        """
         count = 0 if self._draw == "first" else min(self._shots + (self._draw == "spare"), len(pool))
         drawn = self._harness_random.sample(pool, count)
         candidates = itertools.chain(drawn, (example for example in pool if example not in drawn))

@@ -64,7 +64,7 @@ def answer_of(record: Record, name: str) -> Any:
 
 
 def answer_field(record: Record, usual: str) -> str:
-    """Some sets leave `answer` out or null, and name the right choice in `label`."""
+    """The name of the field with the answer: `answer`, or `label` in the sets that leave `answer` out or null."""
     return "label" if record.get(usual) is None and record.get("label") is not None else usual
 
 
@@ -125,7 +125,7 @@ def readings_of(record: Record, name: str, choices: list, allowed: Collection[st
 
 
 def _whole(value: Any) -> str:
-    """A table that has gaps saves 1 as 1.0."""
+    """A value as text, with 1.0 spelt as 1. A table saves whole numbers so in a column that has gaps."""
     return spelt(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 

@@ -96,7 +96,11 @@ def _doubts(record: Record, item: Item, shape: Shape) -> Iterator[tuple[str, str
 
 
 def _with_answers(items: list[Item], unclear: dict[int, str]) -> list[Item]:
-    """Where "A" is both the first choice's letter and another's text, it means what all the task's answers can mean."""
+    """Settle each item's right choice.
+
+    An answer such as "A" may be the first choice's letter and another's text. It is read in the way that fits all the
+    task's answers.
+    """
     common = set(READINGS).intersection(*(item.readings for item in items)) if unclear else set()
     for number, item in enumerate(items):
         meant = {index for way, index in item.readings.items() if way in common or number not in unclear}
@@ -112,7 +116,10 @@ def _with_answers(items: list[Item], unclear: dict[int, str]) -> list[Item]:
 
 
 def _names_an_unseen_choice(item: Item) -> bool:
-    """Such an item would pass for cloze, and the model would be scored on a letter that means nothing to it."""
+    """Whether an item without choices has a letter as its answer, which suggests that its choices were missed.
+
+    It would pass for a cloze item, and the model would be scored on a letter that means nothing to it.
+    """
     is_letter = len(item.choices) == 1 and re.fullmatch("[A-J]", item.choices[0])
     return bool(is_letter and item.cue and not re.search(r"\bB\b", item.text, re.I))
 

@@ -179,7 +179,7 @@ def _agieval_query(record: Record, choices: tuple[str, ...], language: str | Non
 
 
 def _all_right(answers: Any, name: str, choices: tuple[str, ...]) -> list[int]:
-    """Several answers come as a list, or as letters in one string."""
+    """All the right choices of an item. Several come as a list, or as letters in one string."""
     if isinstance(answers, str):
         answers = re.findall(r"[^\s,]", answers)
     listed = (answers or [None]) if isinstance(answers, list) else [answers]

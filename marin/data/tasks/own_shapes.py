@@ -35,7 +35,7 @@ def hellaswag(record: Record) -> Item:
 
 
 def _untagged(text: str) -> str:
-    """The items from wikiHow keep its markup, such as [header] and [step]."""
+    """HellaSwag's text without wikiHow's markup, such as [header] and [step]."""
     return re.sub(" +", " ", _WIKIHOW_TAG.sub("", text.replace(" [title]", ". "))).strip() or text
 
 
@@ -112,7 +112,10 @@ def cloze_fields(record: Record) -> list[str]:
 
 
 def _split_at_blanks(text: str, stem: str, *, has_choices: bool) -> list[str]:
-    """Only a sentence is expected to have a blank. In code, forms and formulas an underscore is something else."""
+    """The text in pieces, cut at its blanks.
+
+    Only a `sentence` is expected to have a blank. In code, forms and formulas an underscore is something else.
+    """
     from marin.data.tasks.joining import ANY_BLANK, MARKED_BLANK
 
     if stem in ("sentence", "text"):

@@ -215,13 +215,16 @@ def _is_text(name: str, value: Any) -> bool:
 
 
 def _has_words(text: str) -> bool:
-    """Numbers, dates and codes such as "q-17" have none."""
+    """Whether a value holds words. Numbers, dates and codes such as "q-17" have none."""
     is_code = re.fullmatch(r"[\w:./-]+", text, re.ASCII) and re.search(r"\d", text)
     return not is_code and any(map(str.isalpha, text))
 
 
 def _is_prose(value: Any) -> bool:
-    """A field with a name like `source` or `topic` may hold a passage all the same."""
+    """Whether a value reads like a passage.
+
+    A field that is named like metadata, such as `source`, may still hold one.
+    """
     if not isinstance(value, str) or re.fullmatch(r"[!-~]*", value):
         return False
     is_sentence = len(value.split()) >= 5 and value.rstrip().endswith((".", "!", "?", "।", "۔", "።"))  # noqa: RUF001

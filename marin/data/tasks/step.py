@@ -72,7 +72,7 @@ class PromptsConfig:
     affects=lambda stored: stored.config.shape in (AUTO, "cloze", "mmlu", "hellaswag"),
 )
 def store_items(config: ReadTaskConfig, ctx: Context) -> None:
-    """Each solved item is stored as a document too, which is what curation and the search for overlap take."""
+    """Store a task's items. Each is also stored solved, as a document, for curation and the search for overlap."""
     from marin.data.stored.documents import write_documents
     from marin.data.tasks.files import items_in
 

@@ -111,7 +111,7 @@ class TemplateReader:
         return Item(question, choices, lead=lead, cue=cue, gap=gap, passage=passage, readings=readings)
 
     def _insert(self, value: Any) -> str:
-        """Jinja would show a null as "None", and a list as Python writes it."""
+        """Check a value that a template inserts. Jinja would show a null as "None", and a list as Python writes it."""
         if value is None or isinstance(value, list | dict) or callable(value):
             str(value)  # an undefined name counts as callable, and raises its own error here
             remedy = "`or ''`" if value is None else "`| join(' ')` or the name of a part"

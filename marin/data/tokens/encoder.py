@@ -64,7 +64,7 @@ class Spellings:
 
 
 class Encoder:
-    """With `special_tokens`, the spelling of a special token becomes that token. Otherwise it stays text."""
+    """Turns documents into token ids. With `special_tokens`, a special token's spelling becomes that token."""
 
     def __init__(self, saved: bytes, info: TokenizerInfo, special_tokens: bool = False) -> None:
         self._info, self._special_tokens = info, special_tokens
@@ -150,7 +150,7 @@ class Encoder:
         return tokens, counts + 2
 
     def _without_markers(self, row: np.ndarray) -> np.ndarray:
-        """A document that spells its own BOS or EOS does not get a second one."""
+        """Drop a BOS or EOS that a document spells at its own ends, so that it does not get a second one."""
         row = row[1:] if len(row) and row[0] == self._info.bos_id else row
         return row[:-1] if len(row) and row[-1] == self._info.eos_id else row
 
@@ -189,5 +189,5 @@ def _load_fast(description: Description, special_tokens: bool) -> gigatoken.Toke
 
 @functools.lru_cache(maxsize=2)
 def load_encoder(saved: bytes, info: TokenizerInfo, special_tokens: bool = False) -> Encoder:
-    """A worker's shards share one encoder, since a large vocabulary takes a second to load."""
+    """The encoder for a tokenizer. A worker's shards share it, since a large vocabulary takes a second to load."""
     return Encoder(saved, info, special_tokens)

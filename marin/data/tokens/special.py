@@ -104,7 +104,7 @@ def _rename(model: dict[str, Any], names: dict[str, str]) -> None:
 
 
 def _vocabulary(description: Description) -> dict[str, int]:
-    """Unigram lists its pieces with their scores, and the other models map them to their ids."""
+    """The model's tokens and their ids. Unigram lists its pieces with scores, and the other models map them to ids."""
     entries = description["model"]["vocab"]
     return entries if isinstance(entries, dict) else {piece: number for number, (piece, _) in enumerate(entries)}
 

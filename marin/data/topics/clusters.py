@@ -13,7 +13,7 @@ def nearest(vectors: np.ndarray, centroids: np.ndarray) -> np.ndarray:
 
 
 def cluster(vectors: np.ndarray, topics: int, seed: int) -> np.ndarray:
-    """The centroids have length 1, since in plain k-means one short centroid swallows every unusual document."""
+    """Fit k-means. The centroids are kept at length 1, or one short centroid would take every unusual document."""
     from scipy.cluster.vq import kmeans2
 
     centroids = _first_centroids(vectors, topics, np.ones(len(vectors)), seed)

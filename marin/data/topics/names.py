@@ -55,7 +55,7 @@ def name_topics(texts: Sequence[bytes], assigned: np.ndarray, topics: int) -> li
 
 
 def _words(text: bytes) -> set[str]:
-    """From the middle of a document, since its start is often a licence or a menu."""
+    """The candidate words of a document. They come from its middle, since its start is often a licence or a menu."""
     start = max(len(text) - _BYTES_PER_DOCUMENT, 0) // 2
     piece = text[start : start + _BYTES_PER_DOCUMENT].decode(errors="ignore").lower()
     return {*_WORD.findall(piece), *(() if piece.isascii() else _RUN.findall(piece, overlapped=True))}

@@ -69,7 +69,10 @@ def load_folder(url: str, *, parts: Sequence[Any] = ()) -> TextModel:
 
 
 def _is_marins(folder: UPath) -> bool:
-    """What cannot be read counts as Marin's, so that `load_export` says what is wrong with it."""
+    """Whether Marin wrote the folder.
+
+    An unreadable one counts too, so that `load_export` says what is wrong with it.
+    """
     try:
         return "marin" in json.loads((folder / CONFIG_FILE).read_bytes())
     except (OSError, ValueError, TypeError, RecursionError):

@@ -44,7 +44,7 @@ def bundle(needs: Resources) -> dict[str, float]:
 
 
 def fitted_to(needs: Resources, machine: dict[str, float]) -> Resources:
-    """On one machine a step gets the cores that there are, so that a script for a larger one still runs on a laptop."""
+    """Cap a step's cores at this machine's, so that a script for a larger one still runs on a laptop."""
     return replace(needs, cpu=min(needs.cpu, machine.get("CPU", 0)))
 
 
@@ -55,7 +55,7 @@ def describe(needs: Resources) -> str:
 
 
 def shortfall(needs: Resources, nodes: list[dict]) -> str | None:
-    """None if these nodes, when idle, could hold the step."""
+    """What these nodes lack to hold the step, even when idle, or None if they could."""
     alive = [node for node in nodes if node["Alive"]]
     fitting = [node for node in alive if _fits(needs, node)]
     usable = len(fitting)

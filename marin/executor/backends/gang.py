@@ -48,9 +48,10 @@ class RankReport:
 
 @ray.remote(num_cpus=0)
 class Supervisor:
-    """On a standing cluster it is detached, so it needs no driver to queue, retry and publish.
+    """The Ray actor that queues, retries and publishes one step's gang.
 
-    Ranks call `report` while `run` lasts, so it needs a `max_concurrency` above one.
+    On a standing cluster it is detached, and so needs no driver. Ranks call `report` while `run` lasts, so it needs a
+    `max_concurrency` above one.
     """
 
     def __init__(self) -> None:
@@ -82,7 +83,7 @@ class Supervisor:
             job = replace(job, number=job.number + 1)
 
     def report(self, report: RankReport) -> bool:
-        """Returns whether the gang has had notice of preemption."""
+        """Take a rank's progress. Returns whether the gang has had notice of preemption."""
         return bool(self._gang and self._gang.hear(report))
 
     def visit_board(self, attempt: int, visit: Visit) -> Any:
@@ -181,7 +182,10 @@ class Gang:
         return self._await(running)
 
     def _await(self, running: dict[ray.ObjectRef, int]) -> Ending | None:
-        """Done only if every rank is. After a notice, rank 0 is given the time to commit."""
+        """Wait for the ranks to end.
+
+        The attempt is done only if every rank is. After a notice, rank 0 gets time to commit.
+        """
         endings: dict[int, Ending] = {}
         failed_at = None
         while running and not self.stopped:

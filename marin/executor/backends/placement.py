@@ -23,14 +23,15 @@ _NODE_LABEL = "ray.io/node-id"
 
 
 def place(needs: Resources, suspects: Counter[str], keep_waiting: Callable[[str], bool]) -> list[PlacementGroup]:
-    """The groups in the order of their ranks, or none if `keep_waiting(for_what)` has said no.
+    """Reserve a gang's nodes. Returns the placement groups in order of rank, or none if `keep_waiting` has said no.
 
-    Ray places each group atomically, but not several. So a gang that has only some lets go of them all after a while,
-    and the while is random, so that two gangs do not let go and grab again in step.
+    Ray places each group atomically, but not several together. So a gang that has only some of its groups releases them
+    after a random time, which keeps two gangs from releasing and grabbing in step.
     """
     began = time.monotonic()
     while True:
-        # A node is avoided for so long only, since a spare that another gang holds may not come free for weeks.
+        # Avoid a suspect node only for a limited time, since a spare that another gang holds may not come free for
+        # weeks.
         until = {
             node: began + (_SPARE_SECONDS if suspects[node] == 1 else _SPARE_SECONDS_AFTER_REPEATS) for node in suspects
         }

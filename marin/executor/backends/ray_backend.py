@@ -75,7 +75,11 @@ class RayBackend:
         return None
 
     def _claim(self, needs: Resources) -> dict[str, float]:
-        """Embedded, we count cores ourselves: Ray would fill those that a step lends to its shards with more steps."""
+        """What a step takes of the room that the scheduler hands out.
+
+        On an embedded Ray that includes cores, which Marin counts itself because Ray would start more steps on the
+        cores that a step lends to its shards.
+        """
         if self._embedded:
             return capacity.bundle(self._fitted(needs)) | {"tasks": 1}
         return {} if _is_supervised(needs) else {"tasks": 1}
@@ -122,7 +126,7 @@ class RayBackend:
     def interrupt(self) -> list[Job]:
         ending = {ref: submitted for ref, submitted in self._submitted.items() if submitted.job.driver}
         for ref, submitted in ending.items():
-            # One that has begun finds its end at the next heartbeat, and unwinds.
+            # A task that has already begun finds its end record at the next heartbeat, and stops.
             if not close_interrupted(submitted.job) and submitted.supervisor is None:
                 ray.cancel(ref)
         for ref in ray.wait(list(ending), num_returns=len(ending), timeout=_STOP_SECONDS)[1] if ending else ():
@@ -134,7 +138,7 @@ class RayBackend:
 
 
 def _require_shared(prefix: str) -> None:
-    """A folder on the driver's own disk would leave each node with a store of its own."""
+    """Refuse a local store that some node cannot see. Each node would otherwise write to a store of its own."""
     hosts = list({node["NodeManagerHostname"]: node for node in ray.nodes() if node["Alive"]}.values())
     storage, probe = storage_for(prefix), f"{prefix}/_runs/.{os.urandom(8).hex()}.probe"
     exists = ray.remote(num_cpus=0)(lambda: os.path.exists(probe))

@@ -80,7 +80,7 @@ def task_options(needs: Resources) -> dict[str, Any]:
 
 
 def require_visible_store(job: Job) -> None:
-    """The driver has checked the nodes that it saw, but this one may have joined since."""
+    """Refuse a local store that this node cannot see. It may have joined after the driver checked the others."""
     if "://" not in job.prefix and not os.path.exists(f"{job.prefix}/_runs/{job.launch}.json"):
         raise MarinError(f"The node {os.uname().nodename} cannot see {job.prefix}. Use a bucket or a shared folder.")
 
@@ -158,7 +158,10 @@ def run_shards_on_ray(
     needs: Resources,
     at_once: int | None,
 ) -> Iterator[Finished]:
-    """While this waits, Ray lends the step's own cores to its shards. A lost worker costs only its shard."""
+    """Run the shards of `map_parts` as Ray tasks.
+
+    They may use the waiting step's cores, and a lost worker costs one shard.
+    """
     cluster = ray.cluster_resources()
     needs = capacity.fitted_to(needs, cluster) if setting.embedded else needs
     if arguments and (lack := capacity.shortfall(needs, ray.nodes())) and not can_grow():

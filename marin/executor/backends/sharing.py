@@ -26,7 +26,7 @@ type _Made = tuple[str, str, Manifest]  # a part's name, folder and files
 
 @dataclass(frozen=True)
 class Visit:
-    """What a rank brings to the board."""
+    """A rank's message to the board: the part that it has just made, or its error."""
 
     call: str  # equal for the ranks that map the same names
     count: int

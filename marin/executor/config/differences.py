@@ -70,7 +70,7 @@ def _has_fields(tree: Any) -> bool:
 
 
 def _change(before: str, after: str) -> str:
-    """Long values are cut around their first difference."""
+    """`old -> new`, with long values cut around their first difference."""
     if max(len(before), len(after)) <= MAX_VALUE_CHARACTERS:
         return f"{before} -> {after}"
     common = next((i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), len(before))

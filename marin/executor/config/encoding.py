@@ -231,7 +231,10 @@ class _Encoder:
 
 
 def _is_delivered_with_attributes(value: Any) -> bool:
-    """`deliver` turns numbers, and mappings that are no dicts, into plain ones. These reach the step as they are."""
+    """Whether a value reaches the step as it is, with its attributes.
+
+    Numbers, and mappings that are not dicts, do not: `deliver` turns them into plain ones.
+    """
     return is_record(value) or isinstance(value, str | bytes | dict | list | tuple | Set | PurePath | datetime.date)
 
 

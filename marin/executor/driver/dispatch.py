@@ -96,7 +96,7 @@ class Dispatcher:
         return _Wiring(config, node.identity.record(node.digests, node.labels), inputs, refs)
 
     def _as_recorded(self, node: Node, start: Start) -> _Wiring:
-        """A kept run goes on with the config and the inputs that it began with."""
+        """The config and inputs that a `--keep` run began with, with which it goes on."""
         inputs = {path: self._recorded_input(node, ref) for path, ref in start.inputs.items()}
         return _Wiring(restore(node.step.config, start.identity, inputs), start.identity, inputs, start.inputs)
 

@@ -176,7 +176,7 @@ def _require_room(plan: Plan, backend: Callable[[], Backend]) -> None:
 
 
 def _require_sources(plan: Plan) -> None:
-    """Planning leaves pinned sources alone. Say now if one is closed to us, and not days later, at its step's turn."""
+    """Check now that the pinned sources can be read, and not days later at their step's turn. Planning does not."""
     for node in plan.nodes:
         if node.state not in ("run", "waits") or node.undecided:
             continue

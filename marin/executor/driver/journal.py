@@ -31,7 +31,10 @@ class Origin:
     def of_this_process(
         scale: str | None, targets: list[ExecutorStep], run_only: str | None, label: str | None
     ) -> Origin:
-        """Without a `scale` option, the scale is the first folder of the targets' names, if they all share it."""
+        """This script's experiment.
+
+        Without a `scale` option, the scale is the first folder that all the targets' names share.
+        """
         folders = {step.name.partition("/")[0] if "/" in step.name else None for step in targets}
         scale = scale or (folders.pop() if len(folders) == 1 else None)
         script = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -65,8 +68,8 @@ class Journal:
         )
         records.create(launch_url(self._store.prefix, self.launch.id), self.launch)
         plan.sources.save_checksums()
-        # `gc` spares the keys of this experiment's last launch, so the plan's check of those need not be repeated.
-        # It spares an earlier label's only for some days.
+        # `gc` keeps the results of an experiment's last launch, so those that the plan has checked need no second
+        # check. That does not hold for a labelled launch, whose results `gc` may keep only for some days.
         same_series = plan.last_launch is not None and plan.last_launch.series == origin.series and not origin.label
         for node in plan.nodes:
             node.note_protection(bool(same_series and node.entry and node.entry.key == plan.last_key(node)))
@@ -86,7 +89,7 @@ class Journal:
                 node.note_protection(False)
 
     def note(self, node: Node) -> None:
-        """The node's key has become known. The next flush records it."""
+        """Note that a node's key has become known, for the next flush to record."""
         assert node.entry is not None
         self._unflushed[node.name] = node.entry.key
         if node.options:

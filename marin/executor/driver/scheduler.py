@@ -82,7 +82,7 @@ class Scheduler:
                 next_poll = time.monotonic() + self._poll_seconds
 
     def _guarded(self, action: Callable[[Node], None], node: Node) -> None:
-        """A fault that concerns one step fails that step, and lets the other branches finish."""
+        """Turn a fault in the block into a failure of this one step, so that the other branches can finish."""
         try:
             action(node)
         except (MarinError, OSError) as error:
@@ -246,7 +246,10 @@ class Scheduler:
         self._wake_dependents(node)
 
     def _wake_dependents(self, node: Node) -> None:
-        """A dependent is reviewed when its last blocker is out of the way, so that a wide fan-in stays linear."""
+        """Review each dependent once its last blocker has gone.
+
+        Reviewing it after every one would take quadratic time.
+        """
         if not (node.finished or node.lookup.parts):
             return
         for dependent in node.dependents:

@@ -25,7 +25,7 @@ _first_states: dict[Hashable, tuple[dict, str]] = {}
 
 
 class Origin(NamedTuple):
-    """A global, and the statements that the fingerprint counts for it."""
+    """A global, and the top-level statements that made it. The fingerprint counts those in place of its state."""
 
     namespace: dict[str, Any]
     name: str

@@ -8,7 +8,7 @@ from marin.executor.fingerprint.values import constant_hash
 
 
 class CodeCheck:
-    """Small enough to travel with an attempt."""
+    """What is needed to check that the code still matches its fingerprint. It is small enough to go with each job."""
 
     def __init__(self, fingerprint: Fingerprint, has_user_code: bool) -> None:
         self.has_user_code = has_user_code  # in the key or under a version. Most of Marin's own steps have none.

@@ -37,10 +37,14 @@ class Completion:
 
     def __init__(self, reader: CodeReader) -> None:
         self._reader = reader
-        self._settled: dict[int, Fingerprint] = {}  # by the id of the plain walk's, unless the config had a say
+        # Finished fingerprints that did not depend on the config, by the id of the one that they began as.
+        self._settled: dict[int, Fingerprint] = {}
 
     def fingerprint(self, roots: list[CodePiece], config: Any, *, strict: bool = True) -> Fingerprint:
-        """`config` is the encoded config, whose strings may be the names that the code computes."""
+        """The complete fingerprint of the roots.
+
+        `config` is the encoded config, whose strings the code may use as names.
+        """
         plain = code = self._reader.fingerprint(roots, strict=strict)
         if id(plain) in self._settled:
             return self._settled[id(plain)]
@@ -67,7 +71,7 @@ class _Search:
         self.words: list[str] | None = None
 
     def missing(self) -> Iterator[CodePiece]:
-        """It may also yield pieces that the fingerprint already has."""
+        """The pieces that the step depends on without naming them. Some may be in the fingerprint already."""
         for counted in self._counted:
             yield from self._by_computed_name(counted)
             yield from self._set_up_that_seems_to_validate(counted)
@@ -112,7 +116,10 @@ class _Search:
             )
 
     def _modules_for(self, user: str, pattern: str) -> list[str]:
-        """Those that a pattern matches. If it says nothing of the package, those that the step's strings can spell."""
+        """The user's modules that an import by a computed name could load.
+
+        They are those that its pattern matches or, if that names no package, those that the step's strings can spell.
+        """
         if ANY_TEXT not in pattern:
             return modules_named(self._reader, user, pattern)[pattern.lstrip(".").count(".") :][-1:]
         if pattern.partition(".")[0].strip(ANY_TEXT) or pattern.startswith("."):
@@ -135,7 +142,10 @@ class _Search:
                 yield Current(namespace, name, source)
 
     def _set_up_that_seems_to_validate(self, counted: Counted) -> Iterator[CodePiece]:
-        """A class's syntax hash leaves out a `__post_init__` that assigns nothing, though it may call set-up."""
+        """The `__post_init__` methods that call set-up code.
+
+        They look like mere checks, so their class's hash omits them.
+        """
         source = self._reader.source_at(self._reader.locate(counted.module))
         for node in ast.walk(counted.node) if source else ():
             for method in _left_out_checks(node):
@@ -143,7 +153,10 @@ class _Search:
                     yield Statement(counted.module, source, method)
 
     def _checks_that_are_caught(self, counted: Counted) -> Iterator[CodePiece]:
-        """A check decides the result if the step carries on when it fails, as a filter does."""
+        """The `__post_init__` checks whose errors the step may catch, as a filter does.
+
+        Such a check decides the result.
+        """
         tried = (each for node in ast.walk(counted.node) if isinstance(node, ast.Try) for each in node.body)
         for call in (node for each in tried for node in ast.walk(each) if isinstance(node, ast.Call)):
             for module, definition in self._effects.definitions(counted.module, call.func):

@@ -56,7 +56,10 @@ class TopLevel(NamedTuple):
 
 
 class Effects:
-    """Get it with `reader.shared(Effects)`, so that a plan works each effect out once."""
+    """Works out the effects of top-level statements.
+
+    Get it with `reader.shared(Effects)`, so that a plan does each once.
+    """
 
     def __init__(self, reader: CodeReader) -> None:
         self.reader = reader
@@ -222,7 +225,7 @@ class Effect:
             self.imports |= dict.fromkeys(modules_named(self._effects.reader, module, pattern))
 
     def _touch_library(self, how: How, library: Library) -> None:
-        """A library's state is not followed, but for an assignment to it or a seed."""
+        """Note what the code does to a library. Only an assignment to it, or setting a seed, counts as a change."""
         owner, _, last = library.identity.rpartition(".")
         if how is How.ALTERS or last in MUTATORS or last.endswith("seed"):
             self.changes.add((LIBRARY, library.identity if how is How.ALTERS else owner))
@@ -273,7 +276,10 @@ class Effect:
                     self._run(lookup.module, node)
 
     def _touch_class(self, how: How, lookup: Lookup, definition: ast.ClassDef) -> None:
-        """A method runs, and an attribute is used, if its name occurs in the code that runs."""
+        """Trace the use of a class.
+
+        A method is taken to run, and an attribute to be used, if the running code names it.
+        """
         place = lookup.source.path, lookup.name
         self._once(_ARGUMENT_ALTERED, self.changes.add, place)
         for member in definition.body:
@@ -311,7 +317,7 @@ def _is_special(method: ast.FunctionDef) -> bool:
 
 
 def _fresh_variables(function: ast.AST) -> set[str]:
-    """Those that only ever hold a new container or number, which a function may change without anyone noticing."""
+    """The local variables that only ever hold a new container or number, so that changing them affects nothing else."""
     fresh: set[str] = set()
     other: set[str] = set()
     for node in ast.walk(function) if isinstance(function, ast.FunctionDef) else ():

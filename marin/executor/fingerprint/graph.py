@@ -92,7 +92,7 @@ class Fingerprint:
 
     @functools.cached_property
     def has_user_code(self) -> bool:
-        """The user's functions, classes and variables are named after their module, unlike a step's `fn`."""
+        """Whether any of the code is the user's. Their definitions have dotted names, unlike a step's `fn`."""
         return any("." in name and not name.startswith("config.") for name in self.names)
 
     @functools.cached_property
@@ -148,7 +148,10 @@ class CodeReader:
         return name
 
     def fingerprint(self, roots: Iterable[CodePiece], *, strict: bool = True) -> Fingerprint:
-        """Of all that the roots reach by name. Unless `strict`, a piece that cannot be examined is passed over."""
+        """The fingerprint of all that the roots reach by name.
+
+        Unless `strict`, a piece that cannot be examined is skipped.
+        """
         unique = list({root.identity: root for root in roots}.values())
         key = (strict, *(root.identity for root in unique))
         if key not in self._fingerprints:
@@ -161,7 +164,10 @@ class CodeReader:
         lookups: dict[Hashable, Lookup] = {}
 
         def number(pieces: list[CodePiece]) -> list[int]:
-            """Pieces are numbered as they are found, so the hash covers what refers to what, cycles included."""
+            """A piece's number in the order of discovery.
+
+            The hash refers to pieces by these, which also covers cycles.
+            """
             for piece in pieces:
                 if isinstance(piece, Lookup):
                     lookups[piece.identity] = piece

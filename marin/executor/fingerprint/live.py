@@ -189,7 +189,7 @@ class Members(CodePiece):
 
 
 def _from_bytecode(code: CodeType) -> tuple[Any, Uses]:
-    """For a function without source. It counts in full, but differently in each Python version."""
+    """Describe a function that has no source by its bytecode, which differs between Python versions."""
     uses, content = Uses(), []
     for part in nested_code(code):
         constants = [constant for constant in part.co_consts if not isinstance(constant, CodeType)]
@@ -303,7 +303,10 @@ def _source(reader: CodeReader, namespace: Namespace) -> Source | None:
 
 
 def _statements(reader: CodeReader, namespace: Namespace, name: str, *, as_script: bool = False) -> list[ast.stmt]:
-    """Those under `if __name__ == "__main__"` are included with `as_script`, or if there are no others."""
+    """The top-level statements that give a name its value.
+
+    Those under `if __name__ == "__main__"` are included with `as_script`, or if there are no others.
+    """
     source = _source(reader, namespace)
     if source is None:
         return []

@@ -26,7 +26,10 @@ def record_loaded(sources: Mapping[str, Source]) -> Loaded:
 
 
 def changed_modules(reader: CodeReader, loaded: Loaded) -> list[str]:
-    """Those whose code differs today, comments and layout aside. One that cannot be found may just have moved."""
+    """The recorded modules whose code differs today, comments and layout aside.
+
+    One that cannot be found is left out, since it may just have moved.
+    """
     changed = []
     for module, (path, text_hash, code_hash) in loaded.items():
         location = reader.locate(module) if module != "__main__" else None
@@ -45,7 +48,10 @@ def _code_hash(source: Source, is_script: bool) -> str:
 
 
 def _settings_of_imports(source: Source) -> list[str]:
-    """A script changes with every experiment, so only what it does to other modules is watched, as `random.seed(0)`."""
+    """What a script does to the modules that it imports, such as `random.seed(0)`.
+
+    The rest of the script is not watched, since it changes with every experiment.
+    """
     imports = source.as_script.imports
     foreign = {name for name in imports if not any(is_marin(each.module) for each in imports[name])}
     found = []

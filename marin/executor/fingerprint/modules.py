@@ -31,7 +31,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__)) + os.sep
 
 @functools.cache
 def is_user_file(path: str) -> bool:
-    """Whatever is not installed is the user's. Marin counts as installed even in a checkout."""
+    """Whether a file is the user's, as is any that is not installed. Marin counts as installed even in a checkout."""
     if path.startswith("<"):
         return not path.startswith("<frozen")
     real = os.path.realpath(path) + os.sep
@@ -40,7 +40,7 @@ def is_user_file(path: str) -> bool:
 
 
 def is_user_module(name: str) -> bool:
-    """For the `__module__` of an object that exists, so a module that is not loaded was run by path."""
+    """Whether an object's `__module__` is the user's. One that is not in `sys.modules` was run by its path."""
     module = sys.modules.get(name)
     if module is None or name == "__main__":
         return name.partition(".")[0] not in sys.stdlib_module_names
@@ -49,7 +49,10 @@ def is_user_module(name: str) -> bool:
 
 
 def is_user_class(kind: type) -> bool:
-    """A class that is written in C is never the user's, although it may name a module that does not exist."""
+    """Whether a class is the user's.
+
+    One that is written in C never is, although it may name a module that does not exist.
+    """
     return not is_native(kind) and is_user_module(kind.__module__)
 
 
@@ -173,7 +176,7 @@ class Source:
 
     @functools.cached_property
     def classes(self) -> dict[str, list[ast.ClassDef]]:
-        """By name, wherever in the file they are."""
+        """The file's classes by name, nested ones included."""
         classes = defaultdict(list)
         for node in ast.walk(self.tree):
             if isinstance(node, ast.ClassDef):
@@ -181,11 +184,11 @@ class Source:
         return dict(classes)
 
     def statements_for(self, name: str) -> list[ast.stmt]:
-        """Those that give a top-level name its value: on import, or else under `if __name__ == "__main__"`."""
+        """The statements that give a top-level name its value: on import, or else under `if __name__ == "__main__"`."""
         return self.on_import.statements.get(name) or self.as_script.statements.get(name, [])
 
     def definition_hash(self, name: str) -> str:
-        """Of what gives a top-level name its value. The empty name stands for the whole file."""
+        """A hash of the statements that give a top-level name its value. The empty name stands for the whole file."""
         if not name:
             return syntax_hash(self.tree)
         bindings = self.on_import

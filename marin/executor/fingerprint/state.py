@@ -106,7 +106,10 @@ def native_base(kind: type) -> type | None:
 
 
 def attributes_of(instance: Any, owners: Collection[type] | None = None) -> dict[str, Any]:
-    """Sorted, without cached properties. `owners` limits the classes whose slots are read."""
+    """An object's attributes, sorted and without cached properties.
+
+    `owners` limits the classes whose slots are read.
+    """
     kind: type = type(instance)
     slots = [name for base in (kind.__mro__ if owners is None else owners) for name in _slots_of(base)]
     found = {

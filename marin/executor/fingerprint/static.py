@@ -26,7 +26,7 @@ def is_marin(module: str) -> bool:
 
 
 def is_marin_stage(module: str) -> bool:
-    """Marin's code that can shape a result, which the executor does not."""
+    """Whether a module is one of Marin's that can shape a result. The executor's cannot."""
     return is_marin(module) and not (module + ".").startswith("marin.executor.")
 
 
@@ -226,7 +226,7 @@ def _is_users(location: Location | None) -> bool:
 
 
 def _own_statements(source: Source, name: str) -> list[ast.stmt]:
-    """Without the functions and classes that a decorator registers under this name."""
+    """The statements that define a name, without the functions and classes that a decorator registers under it."""
     return [each for each in source.statements_for(name) if not isinstance(each, Definition) or each.name == name]
 
 

@@ -55,7 +55,10 @@ def syntax_hash(node: ast.AST) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def uses_of(node: ast.AST, *, body_only: bool = False) -> Uses:
-    """With `body_only`, a function's decorators and default arguments are left out."""
+    """The names and imports that a piece of source uses.
+
+    With `body_only`, decorators and default arguments are left out.
+    """
     reader = _UsesReader()
     if body_only and isinstance(node, Function):
         reader.read_body(node)
@@ -142,7 +145,10 @@ def _is_outside_key(member: ast.stmt) -> bool:
 
 
 def _canonical(node: Any) -> Any:
-    """Unlike `ast.dump`, this leaves out empty fields, so those that a newer Python adds change nothing."""
+    """A syntax tree as plain data.
+
+    Unlike `ast.dump` it omits empty fields, so those of a newer Python change nothing.
+    """
     if isinstance(node, list):
         return [_canonical(item) for item in node]
     if isinstance(node, ast.Constant):
@@ -156,7 +162,7 @@ def _canonical(node: Any) -> Any:
 
 
 def _format_pieces(node: ast.JoinedStr) -> list:
-    """Python versions split an f-string's text differently, and some add empty pieces."""
+    """An f-string's pieces in one form. Python versions split its text differently, and some add empty pieces."""
     pieces: list = []
     for piece in node.values:
         if isinstance(piece, ast.Constant) and pieces and isinstance(pieces[-1], str):

@@ -58,7 +58,7 @@ class Run(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def run_of(root: ast.AST, *, called: bool = False) -> Run:
-    """A function that is `called` may also run the functions that it defines. A statement does not."""
+    """What running this code does. A function that is `called` may also run the functions that it defines."""
     nodes = list(ast.walk(root) if called else _evaluated(root))
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     mentions, running = uses_of(root, body_only=called).mentions, set(nodes)

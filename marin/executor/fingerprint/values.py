@@ -276,7 +276,7 @@ def type_name(value: Any) -> str:
 
 
 def constant_hash(value: Any) -> str | None:
-    """For plain data, which every process that imports its module should agree on."""
+    """A hash of a value that is plain data, on which every process that imports its module should agree."""
     return hash_json(ValueReader(lambda _: []).describe(value)) if _is_plain(value, depth=4) else None
 
 

@@ -124,7 +124,7 @@ class Identity:
         return hash_json([self.step.name, self.nameless_key(digests)])
 
     def nameless_key(self, digests: Mapping[str, str]) -> str:
-        """Equal for two steps that differ only in name."""
+        """The key without the step's name, by which a renamed step finds its earlier runs."""
         return hash_json([self._recipe, {path: digests[path] for path in self.hashed_inputs}])
 
     def same_as(self, other: "Identity") -> bool:
@@ -230,7 +230,7 @@ def watched_code_differences(old: Record, new: Record) -> list[str]:
 
 
 def _input_differences(old: Record, new: Record) -> Iterator[str]:
-    """An input that was added or removed shows among the config's differences."""
+    """The inputs whose content differs. One that was added or removed shows among the config's differences instead."""
     for path, now in new.items():
         if path in old and now["digest"] not in (None, old[path]["digest"]):
             was = old[path]["label"]
@@ -238,7 +238,7 @@ def _input_differences(old: Record, new: Record) -> Iterator[str]:
 
 
 def code_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """From two tables of names and hashes. A name that has moved to another module, or with its file, is the same."""
+    """What differs between two tables of names and hashes. A name that has only moved to another module is the same."""
     gone: dict[str, list[str]] = {}
     for name in old.keys() - new.keys():
         gone.setdefault(name.rpartition(".")[2], []).append(name)
@@ -252,7 +252,10 @@ def code_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str
 
 
 def without_secrets(tree: Any, name: str) -> Any:
-    """Credentials belong in unhashed fields, and records are shared more widely than they should be."""
+    """An encoded config with its credentials hidden, since records get shared.
+
+    It goes by the fields' names, and by URLs.
+    """
     if isinstance(tree, dict):
         return {key: without_secrets(value, name if key.startswith("$") else key) for key, value in tree.items()}
     if isinstance(tree, list):

@@ -54,7 +54,10 @@ class Lookup:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """`graph` links nodes, `Plan` gives them their keys, and the scheduler moves their `state` on."""
+    """One step within a launch.
+
+    `graph.py` links the nodes, `Plan` gives them their keys, and the scheduler sets `state`.
+    """
 
     identity: Identity
     producers: dict[str, Node]  # by the field path of each input that is not a source
@@ -202,7 +205,10 @@ class Node:
             self._rebuild(entry, ["it was deleted"] if result and result.gone else list(dict.fromkeys(problems)))
 
     def note_protection(self, protected: bool) -> None:
-        """Whether an earlier launch had already recorded all that this one needs of it, when the plan checked it."""
+        """Note whether `gc` was already bound to keep this result when the plan checked it.
+
+        If not, it is checked again.
+        """
         if self.lookup.trust:
             self.lookup.trust = Trust.PROTECTED if protected else Trust.PRESENT
 

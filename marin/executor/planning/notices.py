@@ -41,7 +41,10 @@ def _upgrade_notice(plan: Plan, recorded: dict[Node, dict]) -> str | None:
 
 
 def _uncovered_notice(plan: Plan, recorded: dict[Node, dict]) -> str | None:
-    """The backstop for whatever a fingerprint has missed. A step whose row names its changed code is left out."""
+    """The line about results whose loaded modules or objects have changed, in ways that their fingerprint missed.
+
+    A step whose row already names its changed code is left out.
+    """
     changes = {
         node.name: found
         for node, watched in recorded.items()

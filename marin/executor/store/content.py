@@ -72,7 +72,7 @@ def additions(manifest: Manifest, found: Mapping[str, FileInfo]) -> list[str]:
 
 
 def _is_litter(name: str) -> bool:
-    """What file managers, editors and Python leave in a folder that someone has looked at."""
+    """Whether a file is one that file managers, editors or Python leave behind in a folder."""
     return any(segment.startswith(".") or segment == "__pycache__" for segment in name.split("/"))
 
 
@@ -109,7 +109,10 @@ class Content:
         return {name: self.parts[name].path for name in sorted(self.parts)}
 
     def edits(self, since: float = 0.0) -> list[str]:
-        """A disk's listing has no checksums. This reads the files that were written to after `sealed` and `since`."""
+        """The files on a disk whose bytes differ from the manifest.
+
+        Only those modified after `sealed` and `since` are read.
+        """
         if not is_local(self.url):
             return []
         moment = max(self.sealed, since) - _FILE_CLOCK_LAG_SECONDS

@@ -36,7 +36,7 @@ class Launch:
 
     @property
     def series(self) -> str:
-        """The same for all launches of one script at one scale, with one `--run_only` and one label."""
+        """An id that is shared by all launches of one script at one scale, with the same `--run_only` and label."""
         return series_in(self.id)
 
 
@@ -121,7 +121,10 @@ class LaunchedKeys:
         self._scan: tuple[dict[str, list[int]], int, dict[str, str | None]] = {}, 0, {}
 
     def __call__(self, names: Iterable[str]) -> dict[str, str | None]:
-        """By name. The key is None if that launch has not got so far, and a step of no launch is left out."""
+        """Each name's key in the latest launch that has that step.
+
+        It is None if that launch has not worked it out yet. A step that is in no launch is left out.
+        """
         wanted, listed, scan = set(names), list_launches(self._prefix), self._scan
         _, read, keys = scan if scan[0] == listed else (listed, 0, {})
         for launch_id, additions in itertools.islice(reversed(listed.items()), read, None):

@@ -79,7 +79,10 @@ def _list_disk(url: str) -> tuple[str, dict[str, FileInfo]]:
 
 
 def _file_info(path: str, below: str) -> FileInfo | None:
-    """None for a folder. Raises for what looks like a file and cannot be read as one, unless it is hidden litter."""
+    """A file's size and stamp, or None for a folder.
+
+    Raises for what looks like a file and cannot be read as one, unless its name is hidden, as an editor's lock is.
+    """
     try:
         status = os.stat(path)
     except OSError as error:
@@ -98,7 +101,10 @@ def _broken_link(path: str, error: OSError) -> OSError:
 
 
 def _matches(folder: str, pattern: list[str]) -> Iterator[str]:
-    """As a shell does it: a wildcard leaves out names that start with a dot, and `**` is any number of folders."""
+    """The paths that match, as in a shell.
+
+    A wildcard skips names that start with a dot, and `**` is any number of folders.
+    """
     segment, rest = pattern[0], pattern[1:]
     if segment == "**":
         for below in _folders_below(folder, hidden=False):
@@ -131,7 +137,10 @@ def _entries(folder: str) -> list[os.DirEntry]:
 
 
 def _is_folder(path: str) -> bool:
-    """A broken link without an ending may well have been a folder of data, on a disk that is not mounted."""
+    """Whether a path is a folder.
+
+    A broken link with no ending is an error: it may lead to data on an unmounted disk.
+    """
     try:
         return stat.S_ISDIR(os.stat(path).st_mode)
     except OSError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @functools.cache
 def _machine() -> str:
-    """Equal for two processes only if they number processes alike: containers on one host do not."""
+    """An id of this machine's space of process ids. Containers on one host each have their own."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
@@ -44,7 +44,7 @@ def this_process() -> dict:
 
 
 def has_died(process: dict | None) -> bool:
-    """True only when that is certain. Another user's processes may be hidden from us."""
+    """Whether a process has certainly died. It is False in any doubt, as when another user's processes are hidden."""
     if not process or (process["machine"], process["user"]) != (_machine(), os.getuid()):
         return False
     return _born(process["pid"]) != process["born"]

@@ -10,7 +10,7 @@ _SHORTEST_SECRET = 8
 
 
 def redact(text: str) -> str:
-    """Without the values of secret-looking environment variables, and without logins and signatures in URLs."""
+    """`text` without the values of secret-looking environment variables, and without logins and signatures in URLs."""
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_NAME.search(name):
             text = text.replace(value, f"<{name}>")

@@ -151,7 +151,7 @@ class PinnedContent(Content):
 
 
 def forget_listings(entry: Entry) -> None:
-    """An attempt that starts from nothing lists its pinned sources anew."""
+    """Delete the recorded listings of an entry's pinned sources, so that an attempt from nothing lists them again."""
     for name in entry.names:
         if name.startswith(_LISTING):
             storage_for(entry.url).delete_file(f"{entry.url}/{name}")
@@ -211,7 +211,7 @@ class Sources:
         return self._commits[repository]
 
     def _require_apart(self, url: str, base: str, files: Mapping[str, FileInfo]) -> None:
-        """A source that takes in the store would change with every launch."""
+        """Refuse a source that contains the store, since it would change with every launch."""
         folder, store = f"{os.path.realpath(base) if is_local(base) else base}/", f"{self._prefix}/"
         if store.startswith(folder) and (base == url or any((folder + name).startswith(store) for name in files)):
             raise MarinError(

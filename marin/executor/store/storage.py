@@ -77,7 +77,10 @@ def checksum(url: str) -> int:
 
 
 class Disk:
-    """Calls the OS itself: fsspec's local create is not atomic, and importing it would double the time of a no-op."""
+    """A store on a disk.
+
+    It calls the OS itself, since fsspec's local create is not atomic, and fsspec is slow to import.
+    """
 
     def open(self, path: str) -> IO[bytes]:
         return open(path, "rb")
@@ -144,7 +147,7 @@ class Disk:
             return []
 
     def info(self, path: str) -> FileInfo | None:
-        """None unless `path` is a file."""
+        """A file's size and stamp, or None unless `path` is a file."""
         return disk_info(os.stat(path)) if os.path.isfile(path) else None
 
     def files(self, folder: str) -> dict[str, FileInfo]:
@@ -152,7 +155,7 @@ class Disk:
         return dict(self.each_file(folder))
 
     def each_file(self, folder: str) -> Iterator[tuple[str, FileInfo]]:
-        """The same one at a time, for a folder with millions."""
+        """Like `files`, one at a time, for a folder with millions."""
         pending = [""]
         while pending:
             below = pending.pop()
@@ -192,7 +195,7 @@ def links_upwards(entry: os.DirEntry) -> bool:
 
 
 class Bucket:
-    """The same operations through fsspec, with no cached listing, and patient with outages."""
+    """A store in a bucket: the operations of `Disk` through fsspec. It caches no listing, and waits out outages."""
 
     def __init__(self, protocol: str, options: dict[str, Any]) -> None:
         import fsspec
@@ -270,7 +273,10 @@ class Bucket:
         return _bucket_info(entry) if _is_file(entry) else None
 
     def require_readable(self, url: str) -> None:
-        """One request, which raises if the bucket is missing or refuses us. Leave to list is not needed."""
+        """Raise if the bucket is missing or refuses us.
+
+        Permission to read is enough, even without permission to list.
+        """
         folder = re.split(r"[*?\[]", url)[0].rpartition("/")[0] if url.count("/") > 2 else url
         try:
             self.names(f"{folder}/.marin-probe")

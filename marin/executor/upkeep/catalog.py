@@ -164,7 +164,10 @@ def _stored_bytes(attempt: Attempt) -> int:
 
 
 def _without_keeping(attempt: Attempt) -> Attempt:
-    """A copy to read the parts through. An attempt keeps those that it has read, and a whole store's take gigabytes."""
+    """A copy of the attempt through which to read its parts.
+
+    The original would cache them, which for a store takes gigabytes.
+    """
     passing = copy.copy(attempt)
     passing.end = copy.copy(attempt.end)
     return passing
@@ -283,7 +286,11 @@ def _damage_in(content: Content) -> list[str]:
 
 
 def pin(entry: Entry, note: str = "") -> None:
-    """Protect an entry from `gc`, which marks and then looks for pins. We do the reverse, so one sees the other."""
+    """Protect an entry from `gc`.
+
+    `gc` marks an entry and then looks for pins. This pins it and then looks for marks, so one of the two sees the
+    other.
+    """
     entry.pin(note)
     if entry.reread().attempts[-1].gone:
         entry.unpin()

@@ -61,7 +61,7 @@ def _newest_first(store: Store) -> Iterator[Launch]:
 
 
 def _launches_that_count(launches: Iterable[Launch], busy: set[str], keep_days: float) -> Iterator[tuple[Launch, Need]]:
-    """`launches` come newest first."""
+    """The launches whose results must be kept. `launches` come newest first."""
     latest: dict[str, str] = {}
     # A launch that stopped early never learned some of its keys, so the last finished launch counts as well.
     latest_done: dict[str, str] = {}

@@ -93,7 +93,7 @@ class Context:
 
     @cached_property
     def run_id(self) -> str:
-        """The same in every attempt of one run, and another in a second store that runs the same key."""
+        """An id that all attempts of one run share. The same key gets another id in another store."""
         return f"{self._job.key}-{self._attempt.entry.attempt(self._job.run).start.token[:8]}"
 
     @cached_property
@@ -102,7 +102,7 @@ class Context:
 
     @cached_property
     def logs(self) -> UPath:
-        """Kept, but outside the digest."""
+        """A folder for logs. It is kept with the result, but is not in its digest."""
         return _folder(self._attempt.logs_url)
 
     @property
@@ -126,7 +126,10 @@ class Context:
         return self._signals.preempted
 
     def progress(self, done: float, total: float | None = None, **figures: Any) -> None:
-        """Cheap enough to call often. The next heartbeat carries the latest call."""
+        """Report how far the step has come.
+
+        It is cheap enough to call often: the next heartbeat carries the latest call.
+        """
         self._signals.raise_if_stopped()
         self._progress.report(done, total, figures)
 

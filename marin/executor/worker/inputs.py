@@ -19,7 +19,8 @@ from marin.executor.store.sources import SourceContent
 from marin.executor.worker.job import Job
 from marin.executor.worker.stopping import Lost
 
-_FILES_FOR_EACH_PART = 8  # how many files a committed part pays for. An input with no more is looked at every time
+# Each committed part pays for checking this many files, so an input with no more is checked every time.
+_FILES_FOR_EACH_PART = 8
 _FREE_LOOKS = 4
 _SHARE_OF_TIME = 0.05  # a look that takes no more of the time since the last one, and at least a second, is free too
 _TOUCHED = "an input was written to while it ran, so its latest parts are made again"
@@ -41,7 +42,11 @@ class InputWatch:
         self._look()
 
     def before_commit(self, parts: int, *, awaited: bool) -> str | None:
-        """None if the inputs are as planned. If there was no look, the stamps on which these parts depend."""
+        """Check the inputs before parts are committed, if a check is due.
+
+        Returns None if they were checked and are as planned. If the check was skipped, returns the stamps that those
+        parts rely on.
+        """
         self._credit += parts * _FILES_FOR_EACH_PART
         paid = self._credit >= self._files
         if not (paid or awaited or self._stamps is None or time.monotonic() > self._free_at):
@@ -76,7 +81,7 @@ def require_unchanged(job: Job) -> None:
 
 
 def doubtful_parts(job: Job, previous: Attempt, parts: Collection[PartRecord]) -> set[str]:
-    """Those that `previous` committed after its last look, if an input has been written to since that look."""
+    """The parts not to resume from. `previous` committed them after its last check, and an input has changed since."""
     own = [part for part in parts if part.attempt == previous.number]
     last_look = max((part.order for part in own if part.unchecked is None), default=-1)
     unchecked = [part for part in own if part.order > last_look]
@@ -85,7 +90,7 @@ def doubtful_parts(job: Job, previous: Attempt, parts: Collection[PartRecord]) -
 
 
 def _stamps(job: Job) -> str | None:
-    """None if some file has no stamp, or cannot be listed."""
+    """A hash of the input files' stamps, or None if some file has no stamp or cannot be listed."""
     digest = hashlib.sha256()
     with contextlib.suppress(MarinError, OSError):
         for content in job.contents:

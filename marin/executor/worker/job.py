@@ -16,7 +16,7 @@ from marin.executor.store.sources import PinnedContent
 
 @dataclass(frozen=True)
 class Job:
-    """Everything but the step's function and config, which only the process that calls them unpacks."""
+    """What a worker needs for one attempt. The function and config go separately, to the process that calls them."""
 
     prefix: str
     name: str

@@ -206,7 +206,7 @@ class Lease:
 
 
 def _published(part: PartRecord) -> dict[str, Any]:
-    """Its fields for the end record, which is written only after a last look at the inputs."""
+    """A part's fields for the end record. `unchecked` goes, since the inputs have had their last check by then."""
     fields = vars(part)
     del fields["unchecked"]
     return fields

@@ -37,7 +37,7 @@ def capture(logs_url: str, stream: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _uploading(spool: BinaryIO, logs_url: str, stream: str) -> Iterator[None]:
-    """A bucket has no append, so the last segment is rewritten until it is full."""
+    """Upload the log as it grows. A bucket has no append, so the last segment is rewritten until it is full."""
     over = threading.Event()
 
     def upload() -> None:
@@ -63,7 +63,7 @@ def _uploading(spool: BinaryIO, logs_url: str, stream: str) -> Iterator[None]:
 
 
 class _Stream(io.TextIOWrapper):
-    """Stays open, because logging handlers that a step creates keep it for the steps that follow."""
+    """A stand-in for stdout or stderr that never closes, since a step's logging handlers keep it for later steps."""
 
     def __init__(self, descriptor: int) -> None:
         raw = io.FileIO(descriptor, "w", closefd=False)

@@ -70,7 +70,10 @@ class Parts:
         return [name for name in names if name not in self.committed]
 
     def begin(self, name: str) -> str:
-        """A new folder for each try, because the worker of an earlier try may still be writing."""
+        """The folder to write a part in.
+
+        Each try gets a new one, since the worker of an earlier try may still be writing.
+        """
         check_part_name(name)
         if name in self.pruned and self._can_delete(name):
             self._delete([name])
@@ -112,7 +115,11 @@ class Parts:
         return entry
 
     def prune(self, name: str) -> bool:
-        """A part of `map_parts` stays in the store until the next commit or the end, so that a kill redoes nothing."""
+        """Drop a part from the result, unless another step consumes it.
+
+        One from `map_parts` stays in the store until the next commit or the end, so that after a kill it is not made
+        again.
+        """
         if name not in self.committed:
             raise MarinError(f"Cannot prune the part {name}: it is not in ctx.parts.")
         deferred = name in self._mapped

@@ -8,7 +8,7 @@ from marin.basics import outages
 
 
 class Progress:
-    """Written by the step's thread, and read by the heartbeat's."""
+    """A step's latest progress. The step's thread writes it, and the heartbeat's reads it."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()
@@ -44,7 +44,7 @@ class Progress:
 
     @property
     def seconds_stalled(self) -> float:
-        """Since it last advanced, without the time that it was allowed, and without outages."""
+        """The seconds since the step last advanced, less the time that it was allowed and any outages."""
         since, waited = max(self._advanced, self._allowed_until), outages.seconds_waited()
         if since != self._stalled_since:
             self._stalled_since, self._waited_before_stall = since, self._waited_at_last_look

@@ -19,7 +19,7 @@ _swept = False
 
 
 def _prefix() -> str:
-    """Locks do not reach other hosts that share the temporary folder, so each host looks only at its own."""
+    """The start of this host's folders' names. Locks do not reach other hosts that share the temporary folder."""
     return f"marin-scratch-{socket.gethostname()}@"
 
 
@@ -36,7 +36,7 @@ def folder() -> Iterator[Path]:
 
 
 def remove_abandoned(*, again: bool) -> None:
-    """Once in each process, unless `again`: listing the temporary folder for every step would slow small steps."""
+    """Delete the scratch folders of killed steps. Listing is slow, so a process does it only once, unless `again`."""
     global _swept
     if _swept and not again:
         return

@@ -38,7 +38,7 @@ class _Module:
 
 
 class Snapshot:
-    """Also the finder and loader, in the sense of `importlib`, of the modules that it holds."""
+    """A copy of the user's modules, and the `importlib` finder and loader that serve it."""
 
     def __init__(self, roots: Iterable[str]) -> None:
         """Takes the user's modules among `roots`, and all that they import, inside functions too."""
@@ -71,7 +71,7 @@ class Snapshot:
         yield from _imports(source, own_package or name.rpartition(".")[0])
 
     def install(self) -> None:
-        """In a worker, in place of what an earlier launch has left there."""
+        """In a worker: import the user's modules from this snapshot, and not an earlier launch's."""
         for earlier in [finder for finder in sys.meta_path if isinstance(finder, Snapshot)]:
             sys.meta_path.remove(earlier)
             for name in earlier._modules:
@@ -82,7 +82,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def serving_new_imports(self) -> Iterator[None]:
-        """In the driver, for the modules that inline steps import inside their functions."""
+        """In the driver: serve the modules that inline steps import inside their functions from this snapshot."""
         sys.meta_path.insert(0, self)
         try:
             yield

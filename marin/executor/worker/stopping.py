@@ -104,7 +104,10 @@ class Signals:
             raise Stopped(self.stopped)
 
     def stop(self, status: Status) -> None:
-        """Called from another thread. A worker that is stuck in native code, or ignores us, exits after a while."""
+        """Stop the step, from another thread.
+
+        A worker that is stuck in native code, or ignores this, exits after a while.
+        """
         with self._lock:
             self.stopped = status
             outages.abandon_waits()

@@ -19,7 +19,7 @@ from marin.model.kernels.card import triton_target
 import haliax as hax
 from levanter.grug.attention import AttentionMask, gpu_fa4_cute_attention
 
-# Its public function takes only a window that is fixed at compile time, and here one block serves every layer.
+# Levanter's public function needs the window at compile time. Here it is traced, since one block serves every layer.
 from levanter.grug.attention._amd_pallas_triton_flash import TritonFlashBlockSizes, _flash
 from levanter.layers.attention import AttentionMask as NamedMask
 from levanter.layers.flash_attention import flash_attention as blockwise_attention
@@ -61,7 +61,7 @@ def document_starts(segments: Array) -> Array:
 
 
 def _plain(q: Array, k: Array, v: Array, segments: Array, reach: Array | int, may_overflow: bool) -> Array:
-    """With all scores in memory, which is the fastest way on a CPU with a short context."""
+    """Attention with all scores in memory, which is the fastest way on a CPU with a short context."""
     batch, length, kv_heads, group, size = q.shape
     # Scores are [batch, kv head, key, query]: the long axis last, for the vector units.
     distance = jnp.repeat(np.arange(length), group) - np.arange(length)[:, None]
@@ -98,7 +98,10 @@ def _triton(q: Array, k: Array, v: Array, segments: Array, reach: Array | int) -
 
 
 def _tiles(target: str | None, length: int, row_bytes: int) -> TritonFlashBlockSizes:
-    """Each program holds one long tile and walks over short ones. Both shrink until they fit in shared memory."""
+    """The kernel's tile sizes.
+
+    Each program holds one long tile and walks over short ones, and both must fit in shared memory.
+    """
     budget = 2**15 if target in _ROOMY_CARDS else 2**14  # for one long tile, of which a program needs about five
     long = min(128, max(_SMALLEST_TILE, budget // row_bytes), _power_of_two(length))
     short, shorter = (max(_SMALLEST_TILE, long // part) for part in (2, 4))

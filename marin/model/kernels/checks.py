@@ -60,7 +60,7 @@ def _trials(model: AnyModel) -> Iterator[tuple[str, Callable[..., Trial]]]:
 
 
 def _check(name: str, kernels: Kernels, function: Callable[..., Any], arrays: list[np.ndarray]) -> KernelCheck:
-    """Only the one kernel is fast. Its twin works in float32, on the same rounded inputs."""
+    """Compare one fast kernel with its plain twin, which works in float32 on the same rounded inputs."""
     dtype, choice = kernels.compute_dtype, getattr(kernels, name)
     fast = dataclasses.replace(PLAIN, compute_dtype=dtype, **{name: choice})
     try:
@@ -84,7 +84,7 @@ def _largest_error(function: Callable[..., Any], fast: Kernels, arrays: tuple[Ar
         return jnp.zeros_like(output) + jnp.cos(jnp.arange(output.size, dtype=jnp.float32)).reshape(output.shape)
 
     def error(got: Array, wanted: Array) -> Array:
-        """The worst element shows one wrong tile, and the mean a small error everywhere."""
+        """The larger of two relative errors. The worst element shows one wrong tile, and the mean a small bias."""
         miss, size = jnp.abs(got - wanted), jnp.abs(wanted)
         worst = jnp.maximum(miss.max() / (size.max() + 1e-20), miss.mean() / (size.mean() + 1e-20))
         return jnp.where(jnp.isfinite(miss).all(), worst, jnp.inf)
@@ -153,7 +153,7 @@ def _experts(model: ModelConfig, rng: np.random.Generator) -> Trial:
 
 
 def _exchange(model: ModelConfig, rng: np.random.Generator) -> Trial:
-    """Across the real mesh, with narrow experts and a load so even that nothing may be dropped."""
+    """A trial of the exchange on the real mesh, with narrow experts and a load too even to drop anything."""
     experts, size = model.experts, 16
     tokens = device_count(*BATCH) * experts
     chosen = (rng.permutation(experts)[np.arange(tokens) % experts, None] + np.arange(2)) % experts

@@ -77,5 +77,8 @@ def _in_padded_blocks(x: Array, chosen: Array, matrices: Matrices) -> Array:
 
 
 def block_size(assignments: int, experts: int) -> int:
-    """About a quarter of an even load: smaller blocks copy more matrices, and larger ones pad more rows."""
+    """The rows in a block: about a quarter of an even load.
+
+    Smaller blocks copy more matrices, and larger ones pad more.
+    """
     return min(max(assignments // (4 * experts) // 8 * 8, 8), 256)

@@ -31,7 +31,7 @@ def _plain(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
 
 
 def _fused(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
-    """The same from Levanter's kernel, which holds the logits of one block of the vocabulary at a time.
+    """Like `_plain`, by Levanter's kernel, which holds the logits of one block of the vocabulary at a time.
 
     Levanter's front end to this kernel would time candidates on a GPU while tracing, which preflight cannot repeat.
     """
@@ -43,7 +43,10 @@ def _fused(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
 
 @jax.custom_vjp
 def _whole(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
-    """The same for a GPU that has room for all logits. They are kept, and the backward pass is in the compute type."""
+    """Like `_plain`, for a GPU with room for all logits.
+
+    They are kept, and the backward pass is in the compute type.
+    """
     return _whole_forward(hidden, head, targets)[0]
 
 

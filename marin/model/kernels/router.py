@@ -8,7 +8,7 @@ from marin.model.kernels import Kernels
 
 
 def router_scores(x: Array, router: Array, kernels: Kernels) -> Array:
-    """From x [token, width] and the float32 router [width, expert]."""
+    """The scores [token, expert], from x [token, width] and the float32 router [width, expert]."""
     if kernels.router == "plain" or x.dtype == jnp.float32:
         return jnp.matmul(x.astype(jnp.float32), router, precision="highest")
     return _on_tensor_cores(x, router)
@@ -38,7 +38,7 @@ def _on_tensor_cores(x: Array, router: Array) -> Array:
 
 
 def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    """In bfloat16, like every other gradient. Only the choice of experts needs the finer scores."""
+    """The router's gradient, in bfloat16 like every other. Only the choice of experts needs the finer scores."""
     x, router = inputs
     gradient = gradient.astype(x.dtype)
     return gradient @ router.astype(x.dtype).T, jnp.matmul(x.T, gradient, preferred_element_type=router.dtype)

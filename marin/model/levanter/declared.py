@@ -13,7 +13,7 @@ from marin.model.levanter.questions import ask
 
 @dataclass(frozen=True)
 class Counts:
-    """On the conventions of `ModelConfig`."""
+    """A model's sizes, parameters and FLOPs, counted as `ModelConfig` counts them."""
 
     width: int
     layers: int
@@ -99,5 +99,8 @@ def levanter_model(family: str, /, *, vocab_size: int, context: int, **fields: A
 
 
 def uses_flash_attention(model: LevanterModel, kernels: Kernels) -> bool:
-    """Levanter's kernel gets the gradient of capped scores wrong."""
+    """Whether to use flash attention.
+
+    A model with capped scores does not, as Levanter's kernel gets their gradient wrong.
+    """
     return kernels.attention != "plain" and not model.fields.get("attn_logit_softcapping")

@@ -26,7 +26,7 @@ _UNFIT = {
     "modernbert": "it sees the tokens that it is to predict",
     "whisper": "it transcribes audio",
 }
-# How a model is computed is the kernels' business, and where Levanter would fetch one from is nobody's.
+# Fields that say how a model is computed, which `Kernels` decides, or where Levanter would download one from.
 _NOT_THE_MODELS = {
     *("upcast_attn", "use_flash_attention", "attn_backend", "flash_attention_block_size"),
     *("gradient_checkpointing", "scan_layers", "reference_checkpoint", "tokenizer", "vocab_size"),
@@ -49,7 +49,10 @@ def config_type(family: str) -> Any:
 
 
 def levanter_config(family: str, fields: Mapping[str, Any], context: int, **computing: Any) -> Any:
-    """`computing` sets those fields of `_NOT_THE_MODELS` that the family has."""
+    """Levanter's config for a family and its fields.
+
+    `computing` sets those of `_NOT_THE_MODELS` that the family has.
+    """
     kind = config_type(family)
     types = _field_types(kind)
     known = sorted(types.keys() - _NOT_THE_MODELS - _DROPOUTS)

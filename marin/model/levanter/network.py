@@ -183,7 +183,7 @@ class _Gathering(eqx.Module):
 
 
 def _gathered(shard: Array, spec: PartitionSpec, kernels: Kernels) -> Array:
-    """Sides count from the last, since a layer's slice of a stack has lost the first."""
+    """A whole weight from its shard. Axes are counted from the last, since one layer of a stack lacks the first."""
     shard = shard.astype(kernels.compute_dtype)
     for from_last, axes in enumerate(reversed(tuple(spec)), start=1):
         if axes:
@@ -224,5 +224,8 @@ def _forward(model: LmHeadModel, tokens: Array, segments: Array) -> tuple[Array,
 
 
 def _positions(segments: Array) -> Array:
-    """From 0 in each document, which matters to a model that has learned an embedding for each position."""
+    """Each token's position, from 0 in its document.
+
+    That matters to a model that learns an embedding for each position.
+    """
     return jnp.arange(segments.shape[1]) - document_starts(segments)

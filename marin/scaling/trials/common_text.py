@@ -62,7 +62,10 @@ def score_rungs(
 
 
 def bits_per_byte(scores: Scores) -> float:
-    """The plain mean over the sets, as a run's own loss is. A set that was all trained on is left out."""
+    """A model's bits per byte: the plain mean over the sets, as a run's loss is.
+
+    A set that was all trained on is left out.
+    """
     if unseen := [score.bits_per_byte for score in map(_unseen, scores.sets.values()) if score]:
         return statistics.fmean(unseen)
     raise MarinError(

@@ -74,7 +74,7 @@ def write_arrays(share: Share, folder: UPath, rank: int, ranks: int, given_up: t
 
 
 def _write_share(share: Share, folder: UPath, rank: int) -> None:
-    """In one transaction, which writes each object once."""
+    """Write a share to its own database in one transaction, so that each object is written once."""
     database, transaction = _open_database(_share_folder(folder, rank), ts.Context()), ts.Transaction(atomic=True)
     opening = []
     for array in share.arrays:
@@ -95,7 +95,10 @@ def _unwritten_shares(folder: UPath, ranks: list[int]) -> list[int]:
 
 
 def _join_shares(folder: UPath, ranks: int) -> None:
-    """Only the shares' indexes are copied, and their values stay where they are."""
+    """Write the root database that joins the shares.
+
+    Only their indexes are copied, and the values stay where they are.
+    """
     context, transaction = ts.Context(), ts.Transaction(atomic=True)
     whole = _open_database(folder, context).result().with_transaction(transaction)
     shares = [_open_database(_share_folder(folder, rank), context) for rank in range(ranks)]

@@ -83,7 +83,10 @@ def load_model(config: AnyModel, kernels: Kernels, folder: UPath, mesh: Mesh) ->
 
 
 def _load[T](layout: T, folder: UPath, **options: Any) -> T:
-    """Levanter's reader waits a quarter of an hour for a bucket. Ranks load together, so only a lone one may repeat."""
+    """Load a checkpoint with Levanter's reader, which waits a quarter of an hour for a bucket.
+
+    Ranks must load together, so only a run of one rank may try again after that.
+    """
     load = functools.partial(load_checkpoint, layout, str(folder), **options)
     return patiently(folder, load) if jax.process_count() == 1 else load()
 
@@ -93,7 +96,7 @@ def tracking_id_of(folder: UPath) -> str:
 
 
 def write_metadata(folder: UPath, step: int, **fields: Any) -> None:
-    """Levanter's reader recognises a checkpoint by this file."""
+    """Write the file by which Levanter's reader recognises a checkpoint."""
     metadata = {"step": step, "timestamp": datetime.now().isoformat(), **fields}
     storage_for(str(folder)).write(str(folder / "metadata.json"), json.dumps(metadata).encode())
 
@@ -103,7 +106,7 @@ def _metadata(folder: UPath) -> dict[str, Any]:
 
 
 def wait_on_all_ranks(is_busy: Callable[[], bool], ctx: Context) -> None:
-    """Until no rank is busy. They ask each other again and again, since one long collective would time out."""
+    """Wait until no rank is busy. The ranks ask each other repeatedly, since one long collective would time out."""
     for pause in pauses():
         ctx.allow(SLOW_SECONDS)
         if not on_any_rank(is_busy())[0]:
@@ -185,5 +188,8 @@ class Checkpointer:
                 self._ctx.prune(checkpoint_name(step))
 
     def _was_rolling(self, step: int) -> bool:
-        """The policy may have changed since: what was saved as permanent stays so."""
+        """Whether a checkpoint was saved as a rolling one.
+
+        A permanent one stays so, even if the settings have changed since.
+        """
         return _metadata(self._ctx.parts[checkpoint_name(step)])["is_temporary"]

@@ -50,7 +50,10 @@ class Monitor:
 
     @contextmanager
     def watching[T](self, results: Iterator[T], tokens: int) -> Iterator[Iterator[T]]:
-        """The same results of updates of `tokens` each. They are timed as they pass, and profiled if that is wanted."""
+        """Pass the updates' results through, timing them and, if wanted, profiling them.
+
+        Each update has `tokens` tokens.
+        """
 
         def counted(timings: Iterator[tuple[T, float]]) -> Iterator[T]:
             for count, (result, seconds) in enumerate(timings):

@@ -30,7 +30,7 @@ def timed[T](results: Iterator[T]) -> Generator[tuple[T, float]]:
 
 
 def profiled[T](results: Iterator[T], folder: UPath) -> Generator[T]:
-    """The same results. The few after the warm-up are traced, and the trace is written to `folder`."""
+    """Pass the results through, and trace the few after the warm-up into `folder`."""
     yield from itertools.islice(results, WARM_UP_UPDATES)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # it would slow the loop, and bury the kernels

@@ -109,7 +109,7 @@ def _passing_store(real: Store) -> Iterator[Store]:
 
 
 def _cancel_all(store: Store) -> None:
-    """On a standing cluster, a gang would outlive a driver that was interrupted."""
+    """Cancel the trials that are still running. On a standing cluster, a gang would outlive an interrupted driver."""
     for entry in (entry for name in store.names() for entry in store.entries(name)):
         if entry.last and entry.last.end is None:
             print(f"Cancelling {entry.name}.", file=sys.stderr)
@@ -155,7 +155,7 @@ def _saved_bytes_per_second(step: ExecutorStep, record: Record) -> float:
 
 
 def _figures(step: ExecutorStep, record: Record) -> dict[str, Any]:
-    """None stands for what a failure left unmeasured."""
+    """A trial's figures for `--json`, with None for what a failure left unmeasured."""
     speed = record.tokens_per_second
     return {
         "name": step.name,

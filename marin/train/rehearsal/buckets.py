@@ -13,7 +13,7 @@ _DAY = 86_400
 
 
 def bucket_checks(prefix: str, sources: Iterable[str], saved_bytes_per_second: float) -> list[Check]:
-    """None of them fails, and none reads an object. A store that is not on GCS has none."""
+    """Checks of the buckets' settings. They only warn, and read no object. A store that is not on GCS gets none."""
     if not prefix.startswith("gs://"):
         return []
     bucket = _bucket_of(prefix)

@@ -85,7 +85,7 @@ class Rehearsal:
             self._record.write(str(self._ctx.logs), number)
 
     def _note(self, ok: bool, detail: str, name: str | None = None) -> None:
-        """A check passes only if it does on every rank. The detail is rank 0's."""
+        """Record a check, which passes only if it does on every rank. The detail is rank 0's."""
         (failed,) = on_any_rank(not ok)
         detail = f"It failed on another rank. Rank 0 found: {detail}" if ok and failed else detail
         self._record.checks.append(Check(name or self._record.stage, not failed, detail))
@@ -101,7 +101,7 @@ class Rehearsal:
         self._note(True, f"{found}.")
 
     def _try_clients(self) -> None:
-        """Records go through fsspec, and arrays through tensorstore, which finds its credentials by itself."""
+        """Check both storage clients: fsspec for records, and tensorstore, which finds its own credentials."""
         folder = self._ctx.output / f"rank-{self._ctx.rank}"
         storage = storage_for(str(folder))
         storage.write(str(folder / "from-fsspec"), b"fsspec")
@@ -121,7 +121,7 @@ class Rehearsal:
         self._note(True, "On every rank, fsspec and tensorstore read what the other has written.")
 
     def _check_kernels(self, mesh: Mesh) -> None:
-        """The later stages use what a real run would: its quickest settings that fit, and no kernel that is wrong."""
+        """Check the kernels. The later stages then use the quickest settings that fit, without any wrong kernel."""
         checks = checked_once(self._run.model, fitted(self._run, real_usable_bytes()).operation.kernels, mesh)
         for check in checks:
             self._note(check.ok, check.detail, name=f"kernel {check.name}")
@@ -152,7 +152,7 @@ class Rehearsal:
         return state
 
     def _evaluate(self, state: TrainState) -> None:
-        """An evaluation is a program of its own, with its own need for memory."""
+        """Score one batch. That is a program of its own, with its own need for memory."""
         model = self._run.model
         shape = rows_per_call(model.context), model.context + 1
         tokens = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
@@ -206,7 +206,10 @@ class Rehearsal:
 
 
 def _random_batch(run: RunSpec, seed: int) -> Batch:
-    """Each row is one document, which is the most work for attention. A rank draws only its own rows."""
+    """A batch of random tokens.
+
+    Each row is one document, the most work for attention, and a rank draws only its own rows.
+    """
     shape, by_row = (
         (run.batch, run.model.context + 1),
         NamedSharding(jax.sharding.get_mesh(), PartitionSpec(BATCH, None)),

@@ -84,7 +84,7 @@ def compiled_update(run: RunSpec) -> tuple[str, int]:
 
 
 def _compile(program: str, run: RunSpec, file: Path) -> Answer:
-    """Only a success is remembered: a failure may be the machine's."""
+    """Compile one program in a process of its own. Only a success is cached, since a failure may be the machine's."""
     file.parent.mkdir(parents=True, exist_ok=True)
     bare = RunSpec(**{field.name: getattr(run, field.name) for field in dataclasses.fields(RunSpec)})  # without inputs
     request = cloudpickle.dumps((program, bare, file.with_suffix(".hlo") if program == "update" else None))
@@ -108,7 +108,7 @@ def _remembered(file: Path) -> Answer:
 
 
 def _file_for(program: str, run: RunSpec) -> Path:
-    """Named by all that the program depends on: the run's shape and machines, XLA's flags, and the code."""
+    """The cache file of a program's answer. Its name covers the run's shape and machines, XLA's flags, and the code."""
     operation, resources = run.operation, run.operation.resources
     machines = (
         operation.card,

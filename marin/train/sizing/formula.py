@@ -54,7 +54,7 @@ class Footprint:
         )
 
     def scoring_peak(self, run: RunSpec) -> int:
-        """Without the optimizer's state, but with a row's logits, which cloze tasks and samples hold whole."""
+        """The peak of scoring or sampling: no optimizer's state, but a whole row's logits."""
         model, kernels = run.model, run.operation.kernels
         logits = _COPIES_OF_LOGITS * 4 * _scored_tokens(run) * model.vocab_size
         if isinstance(model, LevanterModel):
@@ -98,14 +98,17 @@ def changed[R: RunSpec](run: R, microbatch_tokens: int | None = None, **kernels:
 
 
 def microbatch_sizes(run: RunSpec) -> list[int]:
-    """In tokens, from the run's own down to one sequence."""
+    """The microbatch sizes to try, in tokens, from the run's own down to one sequence."""
     rows = run.batch // run.operation.devices
     most = rows // count_microbatches(run, run.operation.devices)
     return [sequences * run.model.context for sequences in range(most, 0, -1) if rows % sequences == 0]
 
 
 def _quickest_first[R: RunSpec](run: R) -> Iterator[R]:
-    """`microbatch_tokens` is an upper bound. Without one, a device takes its whole share of the batch at once."""
+    """The settings to try, quickest first.
+
+    `microbatch_tokens` is an upper bound. Without one, a device takes its whole share of the batch at once.
+    """
     sizes = microbatch_sizes(run) if run.operation.microbatch_tokens else [0]
     for tokens in sizes:
         if tokens == sizes[0] or tokens >= _LEAST_MICROBATCH_TOKENS:

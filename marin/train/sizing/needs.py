@@ -27,7 +27,10 @@ class Needs:
 
     @property
     def compiled_bytes(self) -> dict[str, int]:
-        """The optimizer's state stays on the device during an evaluation, which is given only the weights."""
+        """Each program's peak on a device.
+
+        An evaluation's includes the optimizer's state, which stays there meanwhile.
+        """
         resting = {"evaluation": self.footprint.state - self.footprint.weights}
         if any(answer.refusal for answer in self.answers.values()):
             return {}
@@ -88,7 +91,10 @@ class Needs:
 
 
 def needs_of(runs: Mapping[str, RunSpec]) -> dict[str, Needs]:
-    """Runs that differ only in their data or their stretch, as the phases of one run do, share one result."""
+    """What each run needs.
+
+    Runs that differ only in their data or their stretch, as a run's phases do, share one result.
+    """
     shared: dict[object, Needs] = {}
     first_names, needs = {}, {}
     for name, run in runs.items():

@@ -46,7 +46,7 @@ def ready_to_train[R: RunSpec](run: R, ctx: Context) -> R:
 
 
 def sound_kernels(model: AnyModel, kernels: Kernels, ctx: Context) -> Kernels:
-    """The same for scoring and sampling, whose batches are small enough for any kernel."""
+    """The kernels for scoring and sampling, with a plain one for each fast one that is wrong on these cards."""
     if failed := _failures(model, kernels):
         ctx.warn(_falling_back(failed))
     return with_plain(kernels, [check.name for check in failed])

@@ -71,7 +71,7 @@ def model_arrays(checkpoint: UPath) -> Arrays:
 
 
 def arrays_of(shape: AnyModel) -> Arrays:
-    """The same for a model of this shape."""
+    """Like `model_arrays`, for a model of this shape."""
     import jax
 
     from marin.model.network import create_network
@@ -121,7 +121,7 @@ def _own_array(files: TensorFiles, arrays: Arrays, path: str) -> StoredArray:
 
 
 def _converted_arrays(shape: LevanterModel, files: TensorFiles) -> Callable[[str], StoredArray]:
-    """Levanter's conversion makes one kind of matrix for all layers at once."""
+    """Arrays from Hugging Face's layout. Levanter's conversion makes one kind of matrix for all layers at once."""
     from marin.model.levanter.hf_weights import checked_conversion
 
     conversion = checked_conversion(shape, files)
