@@ -149,7 +149,8 @@ class RunSpec:
         _require(is_long, "steps", self.steps, f"{EVALUATIONS} or more, one for each 5%")
         _require(is_count(self.seed, 0) and self.seed < 2**32, "seed", self.seed, "a whole number from 0 to 2^32 - 1")
         _require(0 < self.data_share <= 1, "data_share", self.data_share, "above 0 and at most 1")
-        _require(0.05 <= self.pretrain_share <= 1, "pretrain_share", self.pretrain_share, "from 0.05 to 1")
+        is_share = is_number(self.pretrain_share) and 0.05 <= self.pretrain_share <= 1
+        _require(is_share, "pretrain_share", self.pretrain_share, "from 0.05 to 1")
         devices = self.operation.devices
         _require(self.batch % devices == 0, "batch", self.batch, f"a multiple of its {devices} devices, or use fewer")
         if self.batch_ramp is not None:
