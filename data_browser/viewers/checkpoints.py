@@ -4,14 +4,14 @@ import json
 import math
 import re
 
-from data_browser.viewers.paging import Window, take_page
+from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
 
 MANIFEST = "manifest.json"
 ARRAYS = 200
 
 
-def view_checkpoint(manifest: bytes, window: Window) -> Shown:
+def view_checkpoint(manifest: bytes, window: PageWindow) -> Shown:
     arrays = []
     for array in json.loads(manifest)["arrays"]:
         bits = re.search(r"\d+", array["dtype"])  # float32, bfloat16, float8_e4m3fn; bool has none

@@ -8,7 +8,7 @@ SEARCH_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Window:
+class PageWindow:
     """Up to `size` items that contain `wanted`, from item number `start` on. With `whole`, that one item, uncut."""
 
     start: int = 0
@@ -26,7 +26,7 @@ class Page[T]:
 
 
 def take_page[T, S](
-    items: Iterable[tuple[int, T]], window: Window, size: int, text_of: Callable[[T], str], cut: Callable[[T], S]
+    items: Iterable[tuple[int, T]], window: PageWindow, size: int, text_of: Callable[[T], str], cut: Callable[[T], S]
 ) -> Page[S]:
     """`items` are numbered from 0, and may begin before the window. Only what `cut` returns of one is kept."""
     page: Page[S] = Page(1 if window.whole else size)

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from upath import UPath
 
-from data_browser.viewers.paging import Window, take_page
+from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
 from marin.basics.delimited import BrokenRowError, Layout, find_layout, read_rows
 from marin.basics.numeric import is_number
@@ -56,7 +56,7 @@ class _Request(Request):
         return BadRecord(f"it is larger than {self.max_bytes / 1e6:g} MB", fatal)
 
 
-def view_file(file: UPath, window: Window) -> Shown:
+def view_file(file: UPath, window: PageWindow) -> Shown:
     """The file's format, compression and encoding are found as the steps that read corpora find them."""
     ending = ending_of(file.name)
     if ending == ".safetensors":  # its first bytes may spell a line of text
@@ -77,7 +77,7 @@ def view_file(file: UPath, window: Window) -> Shown:
     return shown | {"encoding": content.encoding} if is_unusual else shown
 
 
-def _decoded(content: Content, ending: str, window: Window) -> Shown | None:
+def _decoded(content: Content, ending: str, window: PageWindow) -> Shown | None:
     """The view of a file that is text, or None for JSON that is too large to indent, and is then shown as records."""
     if content.format == "csv":
         return _csv(content, ending, window)
@@ -100,7 +100,7 @@ def _has_a_value_a_line(content: Content) -> bool:
         return False
 
 
-def _json(text: str, window: Window) -> Shown:
+def _json(text: str, window: PageWindow) -> Shown:
     try:
         return _text(io.StringIO(json.dumps(json.loads(text), indent=2, ensure_ascii=False)), window)
     except (ValueError, RecursionError):
@@ -109,7 +109,7 @@ def _json(text: str, window: Window) -> Shown:
         }
 
 
-def _text(text: IO[str], window: Window) -> Shown:
+def _text(text: IO[str], window: PageWindow) -> Shown:
     first = text.readline(CHUNK_BYTES).removeprefix(BYTE_ORDER_MARK)
     if "\0" in first:
         return {"kind": "binary"}
@@ -137,7 +137,7 @@ def _json_rows(content: Content) -> Iterator[tuple[int, Row]]:
         yield number, record if isinstance(record, dict) else {"value": record}
 
 
-def _csv(content: Content, ending: str, window: Window) -> Shown:
+def _csv(content: Content, ending: str, window: PageWindow) -> Shown:
     head = content.start(CHUNK_BYTES)
     layout = find_layout(head, is_tsv=ending == ".tsv", header_within=HEADER_SEARCH_LINES)
     if layout is None:
@@ -158,7 +158,7 @@ def _csv_rows(text: IO[str], layout: Layout) -> Iterator[Row]:
         yield {"(unreadable)": f"Line {error.line:,}: {error.problem}. Download the file to see the rest."}
 
 
-def _parquet(content: Content, window: Window) -> Shown:
+def _parquet(content: Content, window: PageWindow) -> Shown:
     file = open_parquet(content)
 
     def rows() -> Iterator[tuple[int, Row]]:
@@ -178,7 +178,7 @@ def _parquet(content: Content, window: Window) -> Shown:
     return table | {"total": file.metadata.num_rows, "more_columns": wide}
 
 
-def _table(rows: Iterator[tuple[int, Row]], window: Window) -> Shown:
+def _table(rows: Iterator[tuple[int, Row]], window: PageWindow) -> Shown:
     def cut(row: Row) -> dict[str, Excerpt]:
         cells = itertools.islice(row.items(), MOST_COLUMNS + 1)
         return {name[:CELL_CHARACTERS]: _excerpt(value, window) for name, value in cells}
@@ -197,7 +197,7 @@ def _as_text(value: Any) -> str:
     return str(value)
 
 
-def _excerpt(value: Any, window: Window) -> Excerpt:
+def _excerpt(value: Any, window: PageWindow) -> Excerpt:
     text, limit = _as_text(value), WHOLE_CHARACTERS if window.whole else CELL_CHARACTERS
     found = re.search(re.escape(window.wanted), text, re.IGNORECASE) if window.wanted else None
     begin, end = found.span() if found else (0, 0)

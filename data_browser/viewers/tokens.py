@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from data_browser.store import ConfinedStore
-from data_browser.viewers.paging import Window, take_page
+from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
 from marin import MarinError
 from marin.data.stored.token_cache import open_tokens, read_offsets
@@ -19,7 +19,7 @@ DOCUMENTS = 10
 TOKENS, WHOLE_TOKENS = 400, 50_000
 
 
-def view_tokens(store: ConfinedStore, attempt: Attempt, url: str, window: Window) -> Shown:
+def view_tokens(store: ConfinedStore, attempt: Attempt, url: str, window: PageWindow) -> Shown:
     store.check_folder(url, deep=True)
     tokenizer = _load(_tokenizer_of(store, attempt))
     offsets, tokens = read_offsets(to_path(url)), open_tokens(to_path(url)).result()

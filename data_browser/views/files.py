@@ -7,7 +7,7 @@ from typing import Any
 
 from data_browser.store import UNREADABLE, ConfinedStore, NotFound, why_unreadable
 from data_browser.viewers.checkpoints import MANIFEST, view_checkpoint
-from data_browser.viewers.paging import Window, take_page
+from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.viewers.rows import view_file
 from data_browser.visit import Shown, Visit
 from marin import MarinError
@@ -53,7 +53,7 @@ def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
     """One side of the page. In the address, both use `q`, and each has the other parameters for itself."""
     path = visit.text(f"{side}path")
     whole, encoding = bool(visit.text(f"{side}whole")), visit.text(f"{side}encoding")
-    window = Window(visit.number(f"{side}start"), visit.text("q"), whole, encoding)
+    window = PageWindow(visit.number(f"{side}start"), visit.text("q"), whole, encoding)
 
     def link(**changes: Any) -> str | None:
         fresh = {"start": 0, "whole": 0} | ({"plain": 0, "encoding": ""} if "path" in changes else {})
@@ -78,7 +78,7 @@ def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
         return pane | {"kind": "problem", "problem": why_unreadable(error)}
 
 
-def _contents(store: ConfinedStore, path: str, window: Window, *, plain: bool) -> Shown:
+def _contents(store: ConfinedStore, path: str, window: PageWindow, *, plain: bool) -> Shown:
     """What a pane shows. `plain` asks for an HTML file's source, or the files behind a token cache or a checkpoint."""
     url, attempt = store.url_of(path), _attempt_of(store, path)
     if attempt and attempt.gone:

@@ -13,7 +13,7 @@ from marin.model.config import ModelConfig
 from marin.model.kernels import Kernels
 from marin.model.kernels.attention import attend
 from marin.model.layers import CausalFilter, rms_normalize
-from marin.model.parameters import Group, Size, parameter, random
+from marin.model.parameters import Group, SizeClass, parameter, random
 
 _LARGEST_SAFE_SCORE = 30
 
@@ -23,7 +23,7 @@ class Attention(eqx.Module):
     key: Array = parameter(Group.MUONH)  # [width, kv_heads * head_size]
     value: Array = parameter(Group.MUONH)  # [width, kv_heads * head_size]
     output: Array = parameter(Group.MUONH)  # [heads * head_size, width]
-    head_gate: Array = parameter(Group.ADAM, Size.SMALL)  # [width, heads]
+    head_gate: Array = parameter(Group.ADAM, SizeClass.SMALL)  # [width, heads]
     key_filter: CausalFilter  # type: ignore[misc]  # mypy takes `parameter` for a default
 
     @classmethod

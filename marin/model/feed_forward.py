@@ -15,7 +15,7 @@ from marin.model.kernels.exchange import mix_experts
 from marin.model.kernels.experts import swiglu
 from marin.model.kernels.router import router_scores
 from marin.model.layers import rms_normalize
-from marin.model.parameters import Group, Size, parameter, random
+from marin.model.parameters import Group, SizeClass, parameter, random
 
 type Choice = tuple[Array, Array]  # the experts that the user's router chose, and their gates: [token, choice]
 
@@ -23,10 +23,10 @@ type Choice = tuple[Array, Array]  # the experts that the user's router chose, a
 class RoutedExperts(eqx.Module):
     router: Array = parameter(Group.ADAM)  # [width, expert]
     to_latent: Array = parameter(Group.MUONH)  # [width, latent]
-    latent_gain: Array = parameter(Group.ADAM, Size.SMALL)  # [latent]
-    gate: Array = parameter(Group.MUONH, Size.PER_EXPERT)  # [expert, latent, expert_width]
-    up: Array = parameter(Group.MUONH, Size.PER_EXPERT)  # [expert, latent, expert_width]
-    down: Array = parameter(Group.MUONH, Size.PER_EXPERT)  # [expert, expert_width, latent]
+    latent_gain: Array = parameter(Group.ADAM, SizeClass.SMALL)  # [latent]
+    gate: Array = parameter(Group.MUONH, SizeClass.PER_EXPERT)  # [expert, latent, expert_width]
+    up: Array = parameter(Group.MUONH, SizeClass.PER_EXPERT)  # [expert, latent, expert_width]
+    down: Array = parameter(Group.MUONH, SizeClass.PER_EXPERT)  # [expert, expert_width, latent]
     from_latent: Array = parameter(Group.MUONH)  # [latent, width]
 
     @classmethod

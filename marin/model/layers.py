@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from marin.model.config import FILTER_TAPS, ModelConfig
-from marin.model.parameters import Group, Size, parameter, random
+from marin.model.parameters import Group, SizeClass, parameter, random
 
 _NORM_EPS = 1e-5
 _DELAYS = range(1, FILTER_TAPS)
@@ -24,7 +24,7 @@ def rms_normalize(x: Array, gain: Array | float = 1.0) -> Array:
 class GatedNorm(eqx.Module):
     """RMSNorm, then a low-rank gate on each channel."""
 
-    gain: Array = parameter(Group.ADAM, Size.SMALL)  # [width]
+    gain: Array = parameter(Group.ADAM, SizeClass.SMALL)  # [width]
     down: Array = parameter(Group.MUONH)  # [width, rank]
     up: Array = parameter(Group.MUONH)  # [rank, width]
 
@@ -42,7 +42,7 @@ class GatedNorm(eqx.Module):
 class CausalFilter(eqx.Module):
     """A short filter along the sequence for each channel, which stops at the start of a document."""
 
-    taps: Array = parameter(Group.ADAM, Size.SMALL)  # [delay, channels]
+    taps: Array = parameter(Group.ADAM, SizeClass.SMALL)  # [delay, channels]
 
     @classmethod
     def create(cls, channels: int) -> Self:

@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from marin.model.parameters import Group, Parameter, Size, list_parameters, map_parameters
+from marin.model.parameters import Group, Parameter, SizeClass, list_parameters, map_parameters
 
 type Packs = dict[str, Array]
 
@@ -44,9 +44,9 @@ def unpack[M](packs: Packs, like: M) -> M:
 
 def _slot(parameter: Parameter, leaf: Array) -> tuple[str, tuple[int, ...]]:
     """The name of a parameter's pack, and its shape in there."""
-    if parameter.size is Size.SMALL:
+    if parameter.size is SizeClass.SMALL:
         return f"{parameter.group}_small", (leaf.size,)
-    if parameter.group is Group.MUONH and parameter.size is Size.LARGE:
+    if parameter.group is Group.MUONH and parameter.size is SizeClass.LARGE:
         rows, columns = sorted(leaf.shape[-2:])
         return f"muonh_{rows}x{columns}", (math.prod(leaf.shape[:-2]), rows, columns)
     # Joining the routed experts would copy nearly the whole model.

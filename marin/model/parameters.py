@@ -28,13 +28,13 @@ class Group(StrEnum):
     BALANCING = "balancing"  # set by quantile balancing, and left alone by the optimizer
 
 
-class Size(Enum):
+class SizeClass(Enum):
     SMALL = auto()  # every device holds a copy
     LARGE = auto()  # matrices, each split over a domain
     PER_EXPERT = auto()  # a matrix for each routed expert
 
 
-def parameter(group: Group, size: Size = Size.LARGE) -> Any:
+def parameter(group: Group, size: SizeClass = SizeClass.LARGE) -> Any:
     """A module's field."""
     return eqx.field(metadata={"group": group, "size": size})
 
@@ -43,7 +43,7 @@ def parameter(group: Group, size: Size = Size.LARGE) -> Any:
 class Parameter:
     name: str  # such as "blocks.attention.query"
     group: Group
-    size: Size
+    size: SizeClass
 
 
 def map_parameters[M](fn: Callable[..., Any], module: M, *others: Any) -> M:

@@ -16,7 +16,7 @@ from marin.model.kernels import Kernels
 from marin.model.kernels.attention import attend
 from marin.model.kernels.router import best_experts
 from marin.model.layers import rms_normalize
-from marin.model.parameters import Group, Size, random
+from marin.model.parameters import Group, SizeClass, random
 from marin.model.parts import Output, OwnCode, Router
 
 type Terms = dict[str, Array]  # an `Output`'s figures, and its term under the name LOSS. Each is [batch, position]
@@ -81,7 +81,7 @@ class PartModule(eqx.Module):
 
     weights: dict[str, Array]
     part: Any = eqx.field(static=True)
-    declared: tuple[tuple[str, Group, Size], ...] = eqx.field(static=True)
+    declared: tuple[tuple[str, Group, SizeClass], ...] = eqx.field(static=True)
 
     @classmethod
     def create(cls, part: OwnCode, config: Any) -> Self:
@@ -90,7 +90,9 @@ class PartModule(eqx.Module):
             name: random(*weight.shape) if weight.fill is None else jnp.full(weight.shape, weight.fill, jnp.float32)
             for name, weight in stated
         }
-        declared = ((name, Group(each.group), Size.LARGE if each.shape[1:] else Size.SMALL) for name, each in stated)
+        declared = (
+            (name, Group(each.group), SizeClass.LARGE if each.shape[1:] else SizeClass.SMALL) for name, each in stated
+        )
         return cls(weights, part, tuple(declared))
 
     @jax.named_scope("part")

@@ -19,7 +19,7 @@ import marin.overrides.levanter  # noqa: F401
 from marin.errors import MarinError
 from marin.model.config import ModelConfig
 from marin.model.levanter.declared import AnyModel
-from marin.model.parameters import Group, Parameter, Size, map_parameters
+from marin.model.parameters import Group, Parameter, SizeClass, map_parameters
 
 REPLICA, DATA, EXPERT = "replica_dcn", "data", "expert"
 DOMAIN = (DATA, EXPERT)
@@ -80,10 +80,10 @@ def parameter_specs[M](model: M) -> M:
 
     def spec(parameter: Parameter, weights: Array) -> PartitionSpec:
         entries: list[tuple[str, ...] | None] = [None] * weights.ndim
-        if parameter.size is Size.PER_EXPERT:
+        if parameter.size is SizeClass.PER_EXPERT:
             entries[-3] = split_axes(EXPERT) or None
-        if parameter.size is not Size.SMALL:
-            axes = (DATA,) if parameter.size is Size.PER_EXPERT else DOMAIN
+        if parameter.size is not SizeClass.SMALL:
+            axes = (DATA,) if parameter.size is SizeClass.PER_EXPERT else DOMAIN
             longer_first = (-1, -2) if weights.shape[-1] > weights.shape[-2] else (-2, -1)
             if side := next((side for side in longer_first if weights.shape[side] % device_count(*axes) == 0), None):
                 entries[side] = split_axes(*axes) or None

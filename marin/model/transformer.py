@@ -22,7 +22,7 @@ from marin.model.kernels.recompute import recomputed
 from marin.model.kernels.router import router_scores
 from marin.model.layers import CausalFilter, GatedNorm
 from marin.model.losses import Rows, mean_loss, target_losses
-from marin.model.parameters import Group, Size, draw_weights, parameter, random, stacked
+from marin.model.parameters import Group, SizeClass, draw_weights, parameter, random, stacked
 from marin.model.part_layers import LOSS, PartModule, RunningLayer, Terms
 from marin.model.sharding import (
     BATCH,
@@ -92,7 +92,9 @@ class Transformer(eqx.Module):
     blocks: Block  # type: ignore[misc]  # every array has a leading axis of layers
     final_norm: GatedNorm  # type: ignore[misc]
     head: Array = parameter(Group.ADAMH)  # [width, vocabulary]
-    bias: Array | None = parameter(Group.BALANCING, Size.SMALL)  # [layer, expert]; None without the recipe's router
+    bias: Array | None = parameter(
+        Group.BALANCING, SizeClass.SMALL
+    )  # [layer, expert]; None without the recipe's router
     shape: ModelConfig = eqx.field(static=True)  # type: ignore[misc]
     kernels: Kernels = eqx.field(static=True)  # type: ignore[misc]
     objective: PartModule | None = None  # only while it trains under one

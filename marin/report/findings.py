@@ -15,7 +15,7 @@ from marin.train import Run
 
 
 @dataclass(frozen=True)
-class Findings:
+class ReportFindings:
     """All that a report shows.
 
     `forecast` is the one that the hero started under. `latest` is the experiment's present one, which may have been

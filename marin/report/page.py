@@ -12,7 +12,7 @@ from marin.data.spec import PHASE_TITLES
 from marin.drawing.images import to_svg
 from marin.evaluate import Scores
 from marin.report import charts
-from marin.report.findings import Findings
+from marin.report.findings import ReportFindings
 from marin.report.templating import template_environment
 from marin.scaling.verdict import HEALTH_LABELS
 
@@ -20,7 +20,7 @@ _MOST_BARS = 12
 _CHECKPOINTS = {"pretrain": "Before midtraining", "midtrain": "After midtraining"}
 
 
-def draw_charts(findings: Findings) -> dict[str, str]:
+def draw_charts(findings: ReportFindings) -> dict[str, str]:
     """The SVG of each chart on the page, by name."""
     hero, forecast, verdict = findings.hero, findings.forecast, findings.verdict
     midtrain = next((join.tokens / hero.total_tokens for join in hero.joins if join.kind == "midtrain"), None)
@@ -44,7 +44,7 @@ def draw_charts(findings: Findings) -> dict[str, str]:
     return {name: to_svg(spec) for name, spec in specs.items()}
 
 
-def render_page(findings: Findings, drawn: Mapping[str, str]) -> str:
+def render_page(findings: ReportFindings, drawn: Mapping[str, str]) -> str:
     environment = template_environment("marin.report")
     environment.filters |= {
         "percent": "{:.0%}".format,
@@ -75,11 +75,11 @@ def _legible(text: str) -> str:
     return "\t".join(map(printable, text.split("\t")))
 
 
-def _scores(findings: Findings) -> dict[str, Scores]:
+def _scores(findings: ReportFindings) -> dict[str, Scores]:
     return {_CHECKPOINTS.get(label, label): scores for label, scores in findings.scores.items()}
 
 
-def _sources_by_phase(findings: Findings) -> dict[str, dict[str, Any]]:
+def _sources_by_phase(findings: ReportFindings) -> dict[str, dict[str, Any]]:
     phases: dict[str, dict[str, Any]] = {}
     for number, mixture in enumerate(findings.mixtures, 1):
         title = _phase(mixture)  # a fork may change the mixture within a phase
@@ -88,7 +88,7 @@ def _sources_by_phase(findings: Findings) -> dict[str, dict[str, Any]]:
     return phases
 
 
-def _source_names(findings: Findings) -> list[str]:
+def _source_names(findings: ReportFindings) -> list[str]:
     """The sources' names, those with a large share in some phase first."""
     rows = [row for mixture in findings.mixtures for row in mixture["sources"]]
     return list(dict.fromkeys(row["name"] for row in sorted(rows, key=lambda row: -row["share"])))

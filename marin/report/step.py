@@ -16,7 +16,7 @@ from marin.executor import Store
 from marin.executor.planning.corrections import corrected
 from marin.executor.upkeep.catalog import find
 from marin.executor.upkeep.named import Prefix, Result, result_file
-from marin.report.findings import Findings
+from marin.report.findings import ReportFindings
 from marin.scaling import read_forecast
 from marin.scaling.results import error_text
 from marin.train import read_run
@@ -56,7 +56,7 @@ def write_report(config: ReportConfig, ctx: Context) -> None:
     if composition and not config.samples:
         composition["cells"] = [cell | {"samples": []} for cell in composition["cells"]]
     hero, record = read_run(config.hero), RunRecord.latest(ctx.store, find(ctx.store, str(config.hero.path)))
-    findings = Findings(
+    findings = ReportFindings(
         title=config.title,
         hero=hero,
         setup=describe_setup(hero, record) if record else {},
@@ -139,7 +139,7 @@ def _judged_again(store: Store, page: str, stored: Mapping[str, Any]) -> Mapping
     try:
         inputs = find(store, page).attempts[-1].start.inputs
         hero, latest = (store.resolve(inputs[name]) for name in ("hero", "forecast"))
-        return Findings("", read_run(hero), read_forecast(latest)).verdict.to_json()
+        return ReportFindings("", read_run(hero), read_forecast(latest)).verdict.to_json()
     except (MarinError, OSError):
         unknown = "The run is no longer in the store, so see the report for its caveats."
         return {"summary": f"{stored['status'].capitalize()} at the end: {stored['reason']}.", "caveats": [unknown]}

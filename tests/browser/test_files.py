@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from data_browser.viewers import paging
-from data_browser.viewers.paging import Window
+from data_browser.viewers.paging import PageWindow
 from data_browser.viewers.rows import view_file
 from marin.executor.store.storage import to_path
 from tests.browser.outputs import launch, stored, writing
@@ -46,7 +46,7 @@ FORMS = {
 
 
 def texts(file, **window):
-    page = view_file(to_path(str(file)), Window(**window))["page"]
+    page = view_file(to_path(str(file)), PageWindow(**window))["page"]
     return [row["text"].before + row["text"].match + row["text"].after for _, row in page.items], page.next
 
 
@@ -66,7 +66,7 @@ def test_every_form_gives_the_same_pages(name, tmp_path):
 def test_a_doubtful_encoding_is_named_and_can_be_given(tmp_path, name, guess):
     content = "id,text\n1,туман\n" if name == "a.csv" else '{"text": "туман"}\n'
     (tmp_path / name).write_bytes(content.encode("cp1251"))
-    assert view_file(to_path(str(tmp_path / name)), Window())["encoding"] == guess
+    assert view_file(to_path(str(tmp_path / name)), PageWindow())["encoding"] == guess
     assert texts(tmp_path / name, encoding="cp1251") == (["туман"], None)
 
 

@@ -15,7 +15,7 @@ from marin.evaluate.exports.model_card import outcome_blocks
 from marin.executor import Store
 from marin.executor.upkeep.catalog import find
 from marin.report import closing_table, read_report, report
-from marin.report.findings import Findings
+from marin.report.findings import ReportFindings
 from marin.report.page import draw_charts, render_page
 from marin.scaling import Method, fit, forecast, read_forecast
 from marin.scaling.curves import curve_of
@@ -162,7 +162,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text():
         "sources": [source | {"read": 100, "documents": 90, "removed": {"near_duplicate": {"documents": 10}}}],
         **dict.fromkeys(("topics", "quality", "cells"), (cell,)),
     }
-    findings = Findings(
+    findings = ReportFindings(
         title=name,
         hero=history(HERO.params),
         latest=predict([*fixed_ratio(SIZES[:-1]), run_curve(SIZES[-1], name=name)], HERO),

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from marin.basics import outages
 from marin.executor.backends import placement
 from marin.executor.backends.ray_tasks import Setting, crash_cause, require_visible_store
-from marin.executor.backends.sharing import Board, SharedShards, Visit
+from marin.executor.backends.sharing import Board, BoardVisit, SharedShards
 from marin.executor.store.entry import Entry
 from marin.executor.store.records import Status
 from marin.executor.store.storage import rely_on
@@ -86,7 +86,7 @@ class Supervisor:
         """Take a rank's progress. Returns whether the gang has had notice of preemption."""
         return bool(self._gang and self._gang.hear(report))
 
-    def visit_board(self, attempt: int, visit: Visit) -> Any:
+    def visit_board(self, attempt: int, visit: BoardVisit) -> Any:
         gang = self._gang
         return gang.board.visit(visit) if gang and gang.attempt == attempt else (None, [], "Its attempt is over.")
 

@@ -25,7 +25,7 @@ type _Made = tuple[str, str, Manifest]  # a part's name, folder and files
 
 
 @dataclass(frozen=True)
-class Visit:
+class BoardVisit:
     """A rank's message to the board: the part that it has just made, or its error."""
 
     call: str  # equal for the ranks that map the same names
@@ -57,7 +57,7 @@ class Board:
         self._calls: dict[str, _Call] = {}
         self._lock = threading.Lock()
 
-    def visit(self, visit: Visit) -> tuple[int | None, list[_Made], str | None]:
+    def visit(self, visit: BoardVisit) -> tuple[int | None, list[_Made], str | None]:
         """The index of the rank's next part if there is one, the parts that are new to it, and any rank's error."""
         with self._lock:
             if visit.call not in self._calls:
@@ -86,7 +86,7 @@ class Board:
 class SharedShards:
     """A rank's `ShardRunner`. It yields the parts of every rank, so rank 0 commits them and `ctx.parts` is whole."""
 
-    def __init__(self, rank: int, visit: Callable[[Visit], Any]) -> None:
+    def __init__(self, rank: int, visit: Callable[[BoardVisit], Any]) -> None:
         self._rank = rank
         self._visit = visit
         self._calls: dict[bytes, int] = {}
@@ -99,7 +99,7 @@ class SharedShards:
         self._calls[digest] = self._calls.get(digest, 0) + 1  # the same names come again if they were pruned
         call, seen, made = f"{digest.hex()}-{self._calls[digest]}", 0, None
         while seen < len(names):
-            index, news, error = self._visit(Visit(call, len(names), self._rank, seen, made, None, at_once))
+            index, news, error = self._visit(BoardVisit(call, len(names), self._rank, seen, made, None, at_once))
             seen, made = seen + len(news), None
             if news:
                 yield {name: (folder, files) for name, folder, files in news}
@@ -114,5 +114,5 @@ class SharedShards:
                 made = name, folder, fill_part(fn, arguments[name], parts.url(folder))
             except Exception as problem:
                 error = f"The part {name} failed on rank {self._rank}: {describe(problem)}"
-                self._visit(Visit(call, len(names), self._rank, seen, None, error))
+                self._visit(BoardVisit(call, len(names), self._rank, seen, None, error))
                 raise

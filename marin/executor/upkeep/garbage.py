@@ -22,7 +22,7 @@ DEFAULT_KEEP_DAYS = 7.0
 
 
 @dataclass
-class Verdict:
+class GcVerdict:
     """What `gc` will do with one key's data, and why."""
 
     entry: Entry
@@ -33,12 +33,12 @@ class Verdict:
     files: dict[str, int] = field(default_factory=dict)  # what goes: URL -> size
 
 
-def preview(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence[str] = ()) -> list[Verdict]:
+def preview(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence[str] = ()) -> list[GcVerdict]:
     """A verdict on every key that still has data. `costly` names the costly runs that may go. Writes nothing."""
     return _preview(store, keep_days, _named_runs(store, keep_days, costly))
 
 
-def _preview(store: Store, keep_days: float, named: Collection[Place]) -> list[Verdict]:
+def _preview(store: Store, keep_days: float, named: Collection[Place]) -> list[GcVerdict]:
     verdicts = _judge(store, keep_days, named, {})
     doomed = [verdict for verdict in verdicts if verdict.through]
     for verdict, files in zip(doomed, store.storage.map(_files_to_delete, doomed), strict=True):
@@ -46,7 +46,7 @@ def _preview(store: Store, keep_days: float, named: Collection[Place]) -> list[V
     return [verdict for verdict in verdicts if verdict.files or not verdict.entry.attempts[-1].gone]
 
 
-def collect(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence[str] = ()) -> list[Verdict]:
+def collect(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence[str] = ()) -> list[GcVerdict]:
     """Delete what `preview` would: mark it, judge it again, and delete what is still not needed.
 
     A launch records its keys and then looks for marks, so if one starts meanwhile, either it or we see the other.
@@ -57,7 +57,7 @@ def collect(store: Store, keep_days: float = DEFAULT_KEEP_DAYS, costly: Sequence
         doomed = [verdict for verdict in verdicts if verdict.through]
         # For each key that gets a new mark, how many of its attempts had been deleted before.
         marked = {v.entry.place: v.entry.gone_through for v in doomed if v.through > v.entry.gone_through}
-        second_look: dict[Place, Verdict] = {}
+        second_look: dict[Place, GcVerdict] = {}
         try:
             store.storage.map(lambda verdict: verdict.entry.mark_gone(verdict.through), doomed)
             second_look = {verdict.entry.place: verdict for verdict in _judge(store, keep_days, named, marked)}
@@ -88,7 +88,7 @@ def _named_runs(store: Store, keep_days: float, targets: Sequence[str]) -> set[P
     return named
 
 
-def _judge(store: Store, keep_days: float, named: Collection[Place], marked: Mapping[Place, int]) -> list[Verdict]:
+def _judge(store: Store, keep_days: float, named: Collection[Place], marked: Mapping[Place, int]) -> list[GcVerdict]:
     entries = {entry.place: entry for entry in all_entries(store)}
     for place in marked.keys() & entries.keys():  # judge as if our own marks were not there
         entries[place].gone_through = marked[place]
@@ -96,23 +96,23 @@ def _judge(store: Store, keep_days: float, named: Collection[Place], marked: Map
     return [_verdict(entry, needs.get(place), place in named, keep_days) for place, entry in entries.items()]
 
 
-def _verdict(entry: Entry, need: Need | None, named: bool, keep_days: float) -> Verdict:
+def _verdict(entry: Entry, need: Need | None, named: bool, keep_days: float) -> GcVerdict:
     if need is None:
         through = entry.attempts[-1].number
         reason = (
             "no launch that is kept needs it" if entry.result else "unfinished, and no launch that is kept needs it"
         )
     elif need.every_run:
-        return Verdict(entry, need.reason, named=named)
+        return GcVerdict(entry, need.reason, named=named)
     else:
         through, reason = _replaced_through(entry, keep_days), "earlier attempts, which a newer result replaced"
         if through <= entry.gone_through and not entry.attempts[-1].gone:
-            return Verdict(entry, need.reason, named=named)
+            return GcVerdict(entry, need.reason, named=named)
     runs = {attempt.run for attempt in entry.attempts if attempt.number <= through and not attempt.gone}
     hours = max(map(entry.gpu_hours_of, runs), default=0.0)
     if hours > COSTLY_GPU_HOURS and not named:
-        return Verdict(entry, f"costly ({hours:,.1f} GPU-hours): {reason}", awaits_name=True)
-    return Verdict(entry, reason, through)
+        return GcVerdict(entry, f"costly ({hours:,.1f} GPU-hours): {reason}", awaits_name=True)
+    return GcVerdict(entry, reason, through)
 
 
 def _replaced_through(entry: Entry, keep_days: float) -> int:
@@ -125,7 +125,7 @@ def _replaced_through(entry: Entry, keep_days: float) -> int:
     return entry.gone_through
 
 
-def _files_to_delete(verdict: Verdict) -> dict[str, int]:
+def _files_to_delete(verdict: GcVerdict) -> dict[str, int]:
     """URL -> size. In a folder with a manifest only the listed files go, and whatever someone has added stays."""
     files = {}
     for attempt in verdict.entry.attempts:
@@ -174,7 +174,7 @@ def _listing(folder: str) -> dict[str, int]:
     return found
 
 
-def _delete(verdict: Verdict) -> None:
+def _delete(verdict: GcVerdict) -> None:
     storage = storage_for(verdict.entry.url)
     # The parts' records go last: if this is interrupted, the next collection still knows which files were Marin's.
     for last in (False, True):
