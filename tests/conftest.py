@@ -16,6 +16,11 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of a test's name: a gzip stream holds the time, and every worker must see the same names."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers end together and neither waits for the smoke run."""
     items.sort(key=lambda item: not item.path.as_posix().endswith(LONGEST_FILES))
