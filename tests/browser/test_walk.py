@@ -61,7 +61,7 @@ def test_from_the_front_page_to_a_checkpoints_arrays(voyage, tab):
 def test_the_voyage_agrees_with_the_report_and_overlays_runs(voyage, tab):
     report = read_report(output(voyage, "smoke/report"))
     tab.goto(voyage.url("voyage"))
-    drawn(tab, 6)
+    drawn(tab, 7)
     expect(figure(tab, "Forecast loss")).to_have_text(f"{report['forecast']['loss']:.4f}")
     expect(figure(tab, "Final loss")).to_have_text(f"{report['final_loss']:.4f}")
     expect(figure(tab, "Verdict")).to_have_text(report["verdict"]["status"].capitalize())
@@ -123,7 +123,7 @@ def test_a_phone_in_the_dark_scrolls_only_downwards(voyage, tab):
     tab.emulate_media(color_scheme="dark")
     for url, charts in [
         (voyage.url("experiment", launch=voyage.store.last_launch().id), 0),
-        (voyage.url("voyage"), 6),
+        (voyage.url("voyage"), 7),
         (voyage.url("step", name="smoke/hero/pretrain"), 0),
         (voyage.url("composition"), 3),
         (voyage.url("files", path=voyage.path("smoke/fit", "/ladder.csv"), split=1), 0),
@@ -218,7 +218,7 @@ def test_the_published_site_works_without_a_server(smoke, tab, tmp_path):
 
     tab.goto(Path(tmp_path, "index.html").as_uri())
     follow(tab, "Voyage")
-    drawn(tab, 6)
+    drawn(tab, 7)
     follow(tab, "Overlay any runs")
     tab.get_by_role("checkbox", name="smoke/rung2").uncheck()
     with tab.expect_navigation():
