@@ -7,7 +7,7 @@ import pytest
 
 from marin import executor_main
 from marin.executor import Action
-from marin.train import card_named, midtrain, pretrain, rehearse
+from marin.train import BatchRamp, card_named, midtrain, pretrain, rehearse
 from marin.train.rehearsal import buckets
 
 slow = pytest.mark.slow
@@ -18,8 +18,8 @@ def rehearsal(tiny, capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("marin.train.rehearsal.stages._MOST_UPDATES", 3)
 
-    def perform(prefix):
-        steps = [midtrain("run/midtrain", pretrain("run/pretrain", tiny.spec, tiny.even, tiny.corpus.eval), tiny.even)]
+    def perform(prefix, run=tiny.spec):
+        steps = [midtrain("run/midtrain", pretrain("run/pretrain", run, tiny.even, tiny.corpus.eval), tiny.even)]
         with pytest.raises(SystemExit) as exited:
             executor_main(Action(steps, rehearse), argv=["--prefix", str(prefix), "--backend", "inline", "--json"])
         out, text = capsys.readouterr()
@@ -50,20 +50,22 @@ def test_it_measures_both_phases_at_once_and_leaves_only_what_was_there(rehearsa
 
 
 @slow
-def test_a_failure_names_its_stage_and_keeps_what_was_measured_before(rehearsal, tmp_path, monkeypatch):
+def test_a_failure_names_its_stage_and_keeps_what_was_measured_before(rehearsal, tiny, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError("No space left on device")
 
     wrong = SimpleNamespace(name="attention", ok=False, detail="off by 1")
     monkeypatch.setattr("marin.train.rehearsal.stages.checked_once", lambda *arguments: [wrong])
     monkeypatch.setattr("marin.train.checkpoints.arrays._write_share", refuse)
-    found = rehearsal(tmp_path / "store")
+    monkeypatch.setattr("marin.train.rehearsal.stages.timed", lambda results: ((each, 0.5) for each in results))
+    found = rehearsal(tmp_path / "store", tiny.changed(batch_ramp=BatchRamp(start=2, share=0.5)))
     assert found.status == 1
     assert {check["name"]: check["detail"] for check in found.checks if not check["ok"]} == {
         "run/pretrain: kernel attention": "off by 1",
         "run/pretrain: checkpoint": "OSError: No space left on device",
     }
-    assert found.steps[0]["tokens_per_second"] > 0 and found.steps[0]["checkpoint_seconds"] is None
+    assert found.steps[0]["tokens_per_second"] == 8 * 16 / 0.5, "a ramp is timed at its full batch"
+    assert found.steps[0]["checkpoint_seconds"] is None
     assert not (tmp_path / "store").exists()
     assert "No space left" in next((tmp_path / "cache").rglob("step.*.log")).read_text()
 
