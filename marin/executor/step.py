@@ -185,6 +185,13 @@ class Input:
         """Every file, sorted by name. For a whole result, the output's files and then those of its parts."""
         return self._require_content().files
 
+    def files_and_repairs(self) -> tuple[list[UPath], dict[UPath, Any]]:
+        """`files`, which refuses a pinned source whose files have changed since the run listed them, and those files.
+
+        This is for a step that makes again whatever such a file went into. Each has its `first_size`, `size` and `crc`.
+        """
+        return self._require_content().files_and_repairs()
+
     @property
     def parts(self) -> Mapping[str, UPath]:
         """The folder of each part of a result, sorted by name."""

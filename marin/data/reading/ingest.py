@@ -17,11 +17,12 @@ from marin.basics.text import without_lone_surrogates
 from marin.data.reading.formats import BadRecord, Request, missing_field
 from marin.data.reading.names import data_files, ending_of, format_of
 from marin.data.reading.pieces import FilePiece, cut, described, open_piece, surveyed
+from marin.data.reading.resumption import Resumption
 from marin.data.reading.step_files import written_files
 from marin.data.reading.streams import utf8_chunks
 from marin.data.spec import MEGABYTE, ReadConfig, Transform
 from marin.data.stored.documents import Document, write_documents
-from marin.data.stored.shards import Json, fetch_all, map_shards, write_stats
+from marin.data.stored.shards import Json, fetch_all, write_stats
 from marin.errors import MarinError
 
 # This many files of one size keep a machine busy, so only a larger share of a source is worth extra work to cut.
@@ -45,7 +46,8 @@ class _Tally:
 
 
 def ingest(config: ReadConfig, ctx: Context) -> None:
-    given = config.files.files if config.files.url else written_files(config.files, config.pattern)
+    source = config.files
+    given, repairs = source.files_and_repairs() if source.url else (written_files(source, config.pattern), {})
     files, paperwork = data_files(given, config.format)
     if paperwork:
         print(
@@ -63,7 +65,7 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
         with open_piece(piece):
             pass
 
-    shards, total, results = [], _Tally(), dict(_read_all(config, pieces, ctx))
+    shards, total, results = [], _Tally(), dict(_read_all(config, pieces, Resumption(ctx, files, repairs)))
     for part, summary in results.items():
         shards += [{"part": part, **shard} for shard in summary["shards"]]
         total.empty += summary["empty"]
@@ -89,35 +91,38 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
         ctx.prune(part)
 
 
-def _read_all(config: ReadConfig, files: list[FilePiece], ctx: Context) -> list[tuple[str, Json]]:
+def _read_all(config: ReadConfig, files: list[FilePiece], run: Resumption) -> list[tuple[str, Json]]:
     """Each task's part and summary, in the order of the files."""
-    shard_bytes, total = int(config.shard_megabytes * MEGABYTE), sum(file.size for file in files)
+    shard_bytes, total = int(config.shard_megabytes * MEGABYTE), sum(map(run.first_size, files))
     at_once = _DOWNLOADS_AT_ONCE.get(files[0].file.protocol)
-    large = {file.original for file in files if file.size * MANY_FILES > total}
+    large = {file.original for file in files if run.first_size(file) * MANY_FILES > total}
     files = list(fetch_all(lambda file: surveyed(file, shard_bytes, is_large=file.original in large), files))
     packed = [file for file in files if file.original in large and file.plain is False]
+    copies = run.map_shards(_unpack, packed, _UNPACKED, at_once, same=run.before_repairs([[file] for file in packed]))
     unpacked = {
         file: dataclasses.replace(
             file,
-            file=ctx.parts[part] / _UNPACKED,
+            file=run.ctx.parts[part] / _UNPACKED,
             size=summary["bytes"],
             plain=True,
             request=dataclasses.replace(file.request, encoding="utf-8"),
         )
-        for file, (part, summary) in zip(packed, map_shards(ctx, _unpack, packed, _UNPACKED, at_once), strict=True)
+        for file, (part, summary) in zip(packed, copies, strict=True)
     }
 
     def divide(file: FilePiece) -> list[FilePiece]:
         return cut(unpacked.get(file, file), shard_bytes, guess=file.original in large)
 
     tasks = _gather([piece for pieces in fetch_all(divide, files) for piece in pieces], shard_bytes)
-    done = list(
-        zip(tasks, map_shards(ctx, _read_pieces, [(config, task) for task in tasks], at_once=at_once), strict=True)
+    # At its first size, a repaired file may have been the last of the task before.
+    parts = run.map_shards(
+        _read_pieces, [(config, task) for task in tasks], "shard", at_once, same=run.before_repairs(tasks) - 1
     )
+    done = list(zip(tasks, parts, strict=True))
 
     failed = {task[0].original for task, (_, summary) in done if not summary}
     again = [unpacked.get(file, file) for file in files if file.original in failed]
-    reread = map_shards(ctx, _read_pieces, [(config, [file]) for file in again], "whole", at_once)
+    reread = run.map_shards(_read_pieces, [(config, [file]) for file in again], "whole", at_once, same=0)
     whole = dict(zip((file.original for file in again), reread, strict=True))
     return [
         whole.get(task[0].original, result)

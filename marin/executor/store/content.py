@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from marin.executor.step import Input
 from marin.executor.store.storage import FileInfo, checksum, is_local, storage_for, to_path
@@ -80,6 +80,14 @@ def differing_files(old: Manifest, new: Manifest) -> list[str]:
     return sorted(name for name in old.keys() | new.keys() if list(old.get(name, ())) != list(new.get(name, ())))
 
 
+class Repair(NamedTuple):
+    """How a pinned source's file differs from the run's first listing."""
+
+    first_size: int
+    size: int
+    crc: int | None
+
+
 @dataclass(frozen=True)
 class Content:
     """What stands behind a resolved `Input`."""
@@ -103,6 +111,10 @@ class Content:
     def files(self) -> list[UPath]:
         own = [to_path(join(self.url, name)) for name in sorted(self.manifest)]
         return own + [path for name in sorted(self.parts) for path in self.parts[name].files]
+
+    def files_and_repairs(self) -> tuple[list[UPath], dict[UPath, Repair]]:
+        """See `Input.files_and_repairs`."""
+        return self.files, {}
 
     @property
     def part_folders(self) -> dict[str, UPath]:

@@ -16,7 +16,7 @@ from marin.basics import outages
 from marin.errors import MarinError
 from marin.executor.step import Input
 from marin.executor.store import records
-from marin.executor.store.content import Content, Manifest, differing_files, join
+from marin.executor.store.content import Content, Manifest, Repair, differing_files, join
 from marin.executor.store.listing import WILDCARD, list_source
 from marin.executor.store.redaction import redact_url
 from marin.executor.store.storage import Bucket, FileInfo, absolute, checksum, is_local, storage_for, to_path
@@ -120,31 +120,39 @@ class PinnedContent(Content):
 
     @property
     def files(self) -> list[UPath]:
-        base, names = self._listing
-        return [to_path(join(base, name)) for name in names]
+        files, repairs = self.files_and_repairs()
+        if repairs:
+            raise self._refusal(f"{redact_url(str(next(iter(repairs))))} differs")
+        return files
+
+    def files_and_repairs(self) -> tuple[list[UPath], dict[UPath, Repair]]:
+        base, listed, now = self._listing
+        changed = [name for name in sorted(listed) if now.get(name) != listed[name]]
+        if gone := [name for name in changed if name not in now]:
+            raise self._refusal(f"{redact_url(join(base, gone[0]))} is gone")
+        if len(changed) > 1 and len(now) > len(listed):  # likely a new release, whose records lie in other files
+            raise self._refusal(f"it has new files, and {redact_url(join(base, changed[0]))} differs")
+        repairs = {to_path(join(base, name)): Repair(listed[name][0], *now[name]) for name in changed}
+        return [to_path(join(base, name)) for name in sorted(listed)], repairs
 
     @cached_property
-    def _listing(self) -> tuple[str, list[str]]:
-        """The files that the run saw first. Steps number their parts by them, so a later file must not slip in."""
-        if self.entry_url is None or self.commit:
-            base, found = list_source(self.url)
-            return base, sorted(found)
+    def _listing(self) -> tuple[str, dict[str, list], dict[str, list]]:
+        """The files that the run saw first, and today's. Steps number their parts, so a later file must not slip in."""
         identity = hashlib.sha256(json.dumps([self.pinned_digest, self.subpath]).encode()).hexdigest()[:16]
-        record = f"{self.entry_url}/{_LISTING}{identity}.json"
-        if first := records.load(records.Listing, record):
+        record = f"{self.entry_url}/{_LISTING}{identity}.json" if self.entry_url and not self.commit else None
+        if first := record and records.load(records.Listing, record):
             outages.rely_on([self.url])
         base, found = list_source(self.url)
         now = {name: [info.size, info.crc] for name, info in found.items()}
-        if first is None and not records.create(record, records.Listing(now)):
+        if record and not first and not records.create(record, records.Listing(now)):
             first = records.load(records.Listing, record)  # another rank or task was quicker
-        listed = first.files if first else now
-        if changed := [name for name in sorted(listed) if now.get(name) != listed[name]]:
-            raise MarinError(
-                f"The pinned source {redact_url(self.url)} has changed since this run first listed it: "
-                f"{redact_url(join(base, changed[0]))} {'differs' if changed[0] in now else 'is gone'}. "
-                "Restore that file to go on. To start afresh, use --rerun or a new pin."
-            )
-        return base, sorted(listed)
+        return base, first.files if first else now, now
+
+    def _refusal(self, change: str) -> MarinError:
+        return MarinError(
+            f"The pinned source {redact_url(self.url)} has changed since this run first listed it: {change}. "
+            "Restore that file to go on. To start afresh, use --rerun or a new pin."
+        )
 
     def below(self, subpath: str) -> Content:
         return replace(self, url=join(self.url, subpath), subpath=join(self.subpath, subpath))
