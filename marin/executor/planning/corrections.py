@@ -5,9 +5,9 @@ A stored result never stops being cached because of a fix. Instead the stage dec
     @corrected("wide-text", "UTF-16 files were read as UTF-8", affects=lambda stored: stored.config.format == "text")
     def read_files(config: ReadConfig, ctx: Context) -> None: ...
 
-Corrections are in no key. Each attempt records those that it was made with, and a plan has one line for all the cached
-results that lack one, with the `--rerun` that would make them again. A result needs no request beyond the one that
-found it cached.
+Corrections are in no key. Each attempt records those that it was made with, and a plan names the cached results that
+lack one, with the `--rerun` that would make them again and what that may cost. A result needs no request beyond the one
+that found it cached.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from marin.basics.formatting import plural
+from marin.basics.formatting import plural, quantity
 
 if TYPE_CHECKING:
+    from marin.executor.planning.node import Node
     from marin.executor.planning.plan import Plan
     from marin.executor.step import Input
     from marin.executor.store.entry import Attempt
@@ -77,23 +78,55 @@ def made_with(fn: Any, resumed: Attempt | None) -> list[str]:
     return names
 
 
-def correction_notice(plan: Plan) -> str | None:
-    """The plan's one line about cached results that were made without a correction that concerns them."""
-    steps: dict[str, None] = {}
-    faults: dict[str, None] = {}
+def correction_notices(plan: Plan) -> list[str]:
+    """The plan's lines about cached results that were made without a correction that concerns them.
+
+    Corrections that would set training off again have a line apart, so that the others can be taken at little cost.
+    """
+    lacking: dict[str, list[Node]] = {}  # by fault
     for node in plan.nodes:
         if node.state != "cached" or node.result is None or node.result.end is None or node.result.gone:
             continue
         stored = StoredResult(node.step.config, node.result.end, node.identity.inputs.values(), plan)
         for correction in _declared(node.step.fn):
             if correction.name not in _recorded(stored.end.watched) and correction.affects(stored):
-                steps[node.name] = faults[correction.fault] = None
-    if not steps:
-        return None
+                lacking.setdefault(correction.fault, []).append(node)
+    costly = {fault: nodes for fault, nodes in lacking.items() if any(map(_trains, _with_readers(plan, nodes)))}
+    cheap = {fault: nodes for fault, nodes in lacking.items() if fault not in costly}
+    return [_line(plan, group) for group in (cheap, costly) if group]
+
+
+def _line(plan: Plan, lacking: dict[str, list[Node]]) -> str:
+    concerned = {node for nodes in lacking.values() for node in nodes}
+    names = [node.name for node in plan.nodes if node in concerned]
+    reached = _with_readers(plan, concerned)
+    cost = ""
+    if runs := [node for node in reached if _trains(node)]:
+        stated = (node.step.facts.get("gpu_hours") for node in runs)
+        hours = sum(each for each in stated if isinstance(each, int | float))
+        price = f", about {quantity(hours)} GPU-hours" if hours else ""
+        cost = f", and so perhaps repeat training ({plural(len(runs), 'run')}{price})"
+    elif later := len(reached) - len(names):
+        cost = f", and so perhaps {plural(later, 'later step')}"
     return (
-        f"{plural(len(steps), 'cached result')} may lack a correction ({'; '.join(faults)}). "
-        f"To run {'it' if len(steps) == 1 else 'them'} again: {rerun_flag(steps, [node.name for node in plan.nodes])}"
+        f"{plural(len(names), 'cached result')} may lack a correction ({'; '.join(lacking)}). "
+        f"To run {'it' if len(names) == 1 else 'them'} again{cost}: "
+        + rerun_flag(names, [node.name for node in plan.nodes])
     )
+
+
+def _with_readers(plan: Plan, nodes: Collection[Node]) -> set[Node]:
+    """These, and the steps whose keys would change with their output. A plan lists each step after its inputs."""
+    found = set(nodes)
+    for node in plan.nodes:
+        inputs = (producer for path, producer in node.producers.items() if path in node.identity.hashed_inputs)
+        if not found.isdisjoint([*inputs, *node.choosers]):
+            found.add(node)
+    return found
+
+
+def _trains(node: Node) -> bool:
+    return "flops" in node.step.facts or "gpu_hours" in node.step.facts
 
 
 def rerun_flag(names: Collection[str], among: Collection[str]) -> str:
@@ -101,7 +134,7 @@ def rerun_flag(names: Collection[str], among: Collection[str]) -> str:
     by_ending: dict[str, list[str]] = {}
     for name in names:
         by_ending.setdefault(name.rpartition("/")[2], []).append(name)
-    patterns = []
+    patterns: list[str] = []
     for ending, group in by_ending.items():
         folder = os.path.commonpath(group)
         wildcard = f"{_literal(folder and folder + '/')}.*/{_literal(ending)}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from marin.basics.formatting import first_few, plural
 from marin.executor.fingerprint.loaded import changed_modules
-from marin.executor.planning.corrections import correction_notice, made_with, rerun_flag
+from marin.executor.planning.corrections import correction_notices, made_with, rerun_flag
 from marin.executor.planning.node import Node
 from marin.executor.planning.plan import Plan
 
@@ -26,7 +26,7 @@ def notices(plan: Plan) -> list[str]:
         if node.state == "cached" and node.result and node.result.end and node.result.end.watched
         if not node.result.gone
     }
-    lines = _upgrade_notice(plan, recorded), correction_notice(plan), _uncovered_notice(plan, recorded)
+    lines = _upgrade_notice(plan, recorded), *correction_notices(plan), _uncovered_notice(plan, recorded)
     return list(filter(None, lines))
 
 

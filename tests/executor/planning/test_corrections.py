@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -35,6 +36,23 @@ def test_results_from_before_a_fix_stay_cached_until_the_named_rerun(tmp_path, c
     assert run_steps(steps(fixed), prefix=tmp_path / "store", rerun=shlex.split(line)[-1]).ran == ["a", "c"]
     assert run_steps(steps(fixed), prefix=tmp_path / "store").ran == []
     assert notices(capsys) == []
+
+
+def test_corrections_that_would_repeat_training_have_their_own_line_with_the_cost(tmp_path, capsys):
+    def steps(*fixes):
+        data = copy_step("data", fixed=fixes and fixes[0])
+        run = replace(copy_step("run", copy_step("tokens", data.output).output), facts={"gpu_hours": 1200})
+        report = copy_step("report", run.output, fixes and fixes[1])
+        return [copy_step("card", report.output), replace(copy_step("next"), after=(report,), facts={"gpu_hours": 5})]
+
+    run_steps(steps(), prefix=tmp_path)
+    run_steps(steps(corrected("a", "rows were lost"), corrected("b", "a sign was wrong")), prefix=tmp_path)
+    assert notices(capsys) == [
+        "1 cached result may lack a correction (a sign was wrong). "
+        "To run it again, and so perhaps 1 later step: --rerun '^report$'",
+        "1 cached result may lack a correction (rows were lost). "
+        "To run it again, and so perhaps repeat training (1 run, about 1,200 GPU-hours): --rerun '^data$'",
+    ]
 
 
 @pytest.mark.parametrize("saved_a_part", [True, False])
