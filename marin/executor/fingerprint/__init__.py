@@ -17,6 +17,8 @@ accounting  when an object's state counts, and when the statements that made it 
 touches     how a piece of source treats the names outside itself
 effects     what a top-level statement may change
 lookups     look-ups by a computed name
+validation  when a `__post_init__` that assigns nothing counts all the same
+surroundings  the seeds, data files, docstrings and annotations that code uses as it runs
 completion  adds to a fingerprint the set-up and the look-ups that a step depends on
 
 Outside the key:

@@ -15,7 +15,7 @@ from marin.executor.fingerprint.effects import Effects, TopLevel
 from marin.executor.fingerprint.graph import CodePiece, CodeReader, Examined
 from marin.executor.fingerprint.modules import Source
 from marin.executor.fingerprint.static import Statement
-from marin.executor.fingerprint.syntax import ANY_NAME
+from marin.executor.fingerprint.syntax import ANY_NAME, Definition, bound_names, uses_of
 from marin.executor.fingerprint.values import StateReader, TooLargeError, ValueReader
 
 MAX_STATE_MEGABYTES = 1024
@@ -61,13 +61,15 @@ def account_for(
 ) -> Examined:
     """Add to `found` whatever `values` left out when it described `value`. `what` names the value in a refusal."""
     reader.rewinders |= values.rewinders
+    if values.inner and (inner := watched_state(values, values.inner)):
+        found.unkeyed = {f"the inner state of {name}": inner for name in found.names}
     if not (values.incomplete or values.decorated):
         return found
     others = _unaccounted(reader, origin) if origin else []
     if not others and (origin or not values.incomplete):
         watched = watched_state(values, value)
         if not (origin and changed_in_this_process(origin.namespace, origin.name, origin.source, watched)):
-            found.unkeyed = dict.fromkeys(found.names, watched) if watched else {}
+            found.unkeyed |= dict.fromkeys(found.names, watched) if watched else {}
             return found
     state = read_state(values, value)
     if state.problem and origin:
@@ -98,8 +100,23 @@ def _unaccounted(reader: CodeReader, origin: Origin) -> list[TopLevel]:
     for module, path in {(each.module, each.source.path) for each in run}:  # the same object under other names
         members = getattr(sys.modules.get(module), "__dict__", {})
         places |= {(path, name) for name, member in members.items() if member is value}
+    lost = _made_lost_values(origin, [each.statement for each in run if each.source.path == origin.source.path])
     return [
         each
         for each in run
-        if (each.effect.reads_outside if each.statement in origin.statements else each.effect.changes & places)
+        if each.statement in lost
+        or (each.effect.reads_outside if each.statement in origin.statements else each.effect.changes & places)
     ]
+
+
+def _made_lost_values(origin: Origin, run: list[ast.stmt]) -> set[ast.stmt]:
+    """The statements behind the names that a global was made from, where those hold something else by now."""
+    found: set[ast.stmt] = set()
+    for maker in (each for each in origin.statements if not isinstance(each, Definition)):
+        own = dict(bound_names([maker]))
+        for name in {chain[0] for chain in uses_of(maker).names} - {origin.name, *own}:
+            behind = [each for each in origin.source.as_script.statements.get(name, ()) if each in run]
+            later = (each for each in behind if each.lineno >= maker.lineno)
+            if any(name in dict(bound_names([each])) or name in uses_of(each).written for each in later):
+                found.update(behind)
+    return found

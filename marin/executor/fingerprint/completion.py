@@ -5,6 +5,7 @@ that fills or alters what the step reads from a module that it imports as it run
 """
 
 import ast
+import glob
 import os
 import re
 import sys
@@ -16,7 +17,7 @@ from marin.executor.config.hashing import canonical_json
 from marin.executor.fingerprint.accounting import changed_in_this_process, read_state, watched_state
 from marin.executor.fingerprint.effects import LIBRARY, Effects, Place, TopLevel
 from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Fingerprint, Library, Lookup
-from marin.executor.fingerprint.live import Class, Module, all_globals, value_reader
+from marin.executor.fingerprint.live import Class, Members, Module, all_globals, value_reader
 from marin.executor.fingerprint.lookups import (
     ANY_TEXT,
     imports_in,
@@ -27,9 +28,11 @@ from marin.executor.fingerprint.lookups import (
 )
 from marin.executor.fingerprint.modules import Source, is_user_class, is_user_file
 from marin.executor.fingerprint.static import SourceResolver, Statement, Written
-from marin.executor.fingerprint.syntax import ANY_NAME, Definition, Import, only_validates, syntax_hash
+from marin.executor.fingerprint.surroundings import surroundings
+from marin.executor.fingerprint.syntax import ANY_NAME, Definition, Import, syntax_hash
+from marin.executor.fingerprint.validation import checks_that_are_caught, set_up_that_seems_to_validate
 
-_QUOTED_NAME = re.compile(r"""['"]([\w./:-]{1,200})['"]""")
+_QUOTED_NAME = re.compile(r"""['"]([\w./:-]{1,200})(?=['"])""")
 
 
 class Completion:
@@ -74,8 +77,8 @@ class _Search:
         """The pieces that the step depends on without naming them. Some may be in the fingerprint already."""
         for counted in self._counted:
             yield from self._by_computed_name(counted)
-            yield from self._set_up_that_seems_to_validate(counted)
-            yield from self._checks_that_are_caught(counted)
+            yield from set_up_that_seems_to_validate(self._effects, counted)
+            yield from checks_that_are_caught(self._effects, counted)
         has_seen_importer = any(lookups_in(each.node).modules for each in self._counted)
         if not has_seen_importer and any(map(is_importer, self._code.libraries)):  # it goes under another name
             for module in modules_spelled_with(self._reader, self._words()):
@@ -83,9 +86,10 @@ class _Search:
         for piece in self._code.pieces:
             if isinstance(piece, Module):
                 yield from self._unlisted_globals(piece.namespace)
-            elif isinstance(piece, Class) and self._wants_subclasses:
+            elif isinstance(piece, Class | Members) and self._wants_subclasses:
                 yield from map(Class, filter(is_user_class, type.__subclasses__(piece.kind)))
         yield from self._behind_imports()
+        yield from surroundings(self._reader, self._code, self._counted)
 
     def _words(self) -> list[str]:
         """The strings in the step's config, constants and code that could be the name of a module, global or file."""
@@ -107,13 +111,19 @@ class _Search:
         for pattern in () if is_script else lookups.modules:
             for module in self._modules_for(counted.module, pattern):
                 yield from resolver.resolve(Import(module))
+        for found in self._code.examined if lookups.homes else ():
+            if found.definition and not found.constant:
+                yield from resolver.resolve(Import(found.definition[0]))
         if lookups.files:
-            location = self._reader.locate(counted.module)
-            folders = [os.getcwd(), os.path.dirname(location.file or "") if location else ""]
-            paths = (os.path.join(folder, word) for word in self._words() for folder in folders)
-            yield from (
-                WholeFile(source) for source in map(self._reader.read, paths) if source and is_user_file(source.path)
-            )
+            sources = map(self._reader.read, self._files_named(counted.module))
+            yield from (WholeFile(source) for source in sources if source and is_user_file(source.path))
+
+    def _files_named(self, module: str) -> Iterator[str]:
+        """The Python files that the step's strings name: in full, without their ending, or by their folder."""
+        location = self._reader.locate(module)
+        folders = [os.getcwd(), os.path.dirname(location.file or "") if location else ""]
+        for path in (os.path.join(folder, word) for word in self._words() if word.strip("./") for folder in folders):
+            yield from (path, f"{path}.py", *sorted(glob.glob(os.path.join(glob.escape(path), "*.py"))))
 
     def _modules_for(self, user: str, pattern: str) -> list[str]:
         """The user's modules that an import by a computed name could load.
@@ -140,28 +150,6 @@ class _Search:
             from_main_block = source.as_script.binds(name) and name not in self._words()
             if not from_main_block and not any(library.get(name) is namespace[name] for library in libraries):
                 yield Current(namespace, name, source)
-
-    def _set_up_that_seems_to_validate(self, counted: Counted) -> Iterator[CodePiece]:
-        """The `__post_init__` methods that call set-up code.
-
-        They look like mere checks, so their class's hash omits them.
-        """
-        source = self._reader.source_at(self._reader.locate(counted.module))
-        for node in ast.walk(counted.node) if source else ():
-            for method in _left_out_checks(node):
-                if source and not self._effects.is_harmless(counted.module, method):
-                    yield Statement(counted.module, source, method)
-
-    def _checks_that_are_caught(self, counted: Counted) -> Iterator[CodePiece]:
-        """The `__post_init__` checks whose errors the step may catch, as a filter does.
-
-        Such a check decides the result.
-        """
-        tried = (each for node in ast.walk(counted.node) if isinstance(node, ast.Try) for each in node.body)
-        for call in (node for each in tried for node in ast.walk(each) if isinstance(node, ast.Call)):
-            for module, definition in self._effects.definitions(counted.module, call.func):
-                if source := self._reader.source_at(self._reader.locate(module)):
-                    yield from (Statement(module, source, method) for method in _left_out_checks(definition))
 
     def _behind_imports(self) -> Iterator[CodePiece]:
         """For the modules that the step imports as it runs: what importing them does, and what was done to them."""
@@ -222,11 +210,6 @@ class _Search:
         )
 
 
-def _left_out_checks(node: ast.AST) -> list[ast.stmt]:
-    members = node.body if isinstance(node, ast.ClassDef) else []
-    return [each for each in members if getattr(each, "name", None) == "__post_init__" and only_validates(each)]
-
-
 class WholeFile(CodePiece):
     """A file that a step may run by its path."""
 
@@ -237,7 +220,9 @@ class WholeFile(CodePiece):
     def examine(self, reader: CodeReader) -> Examined:
         content = syntax_hash(self.source.tree)
         module = reader.module_of({"__file__": self.source.path})
-        return Examined(content, {f"{self.source.name}.py": content}, syntax=[Counted(module, self.source.tree)])
+        reaches = list(SourceResolver(reader).everything(module))  # for what it imports
+        names = {f"{self.source.name}.py": content}
+        return Examined(content, names, reaches, syntax=[Counted(module, self.source.tree)])
 
 
 class Current(CodePiece):

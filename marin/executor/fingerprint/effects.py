@@ -8,6 +8,7 @@ that it, or a function that it may run, does more than read.
 import ast
 import functools
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -30,8 +31,10 @@ from marin.executor.fingerprint.syntax import (
 )
 from marin.executor.fingerprint.touches import (
     How,
+    altered_values,
     has_immutable_parts,
     is_immutable,
+    is_known_to_change,
     is_reader,
     only_reads,
     reads_outside,
@@ -42,8 +45,9 @@ from marin.executor.fingerprint.touches import (
 type Place = tuple[str, str]  # a file and one of its top-level names, or ANY_NAME. Or LIBRARY and a dotted name.
 LIBRARY = "<library>"
 
-# Two events that a trace can wait for, besides the use of an attribute's name.
+# Events that a trace can wait for, besides the use of an attribute's name.
 _VARIABLE_CALLED, _ARGUMENT_ALTERED = "<a variable is called>", "<an argument is altered>"
+_VALUE_ALTERED = "<what {} gives is altered>"
 
 
 class TopLevel(NamedTuple):
@@ -86,10 +90,7 @@ class Effects:
     @functools.cached_property
     def so_far(self) -> list[TopLevel]:
         """The top-level statements that this process has run, in all of the user's modules."""
-        running, frame = {}, sys._getframe()
-        while frame.f_back and (frame := frame.f_back):
-            if frame.f_code.co_name == "<module>":
-                running[frame.f_code.co_filename] = frame.f_lineno
+        running = running_lines()
         return [
             each
             for module in sorted({*loaded_user_modules(), *self.reader.unlisted_modules})
@@ -123,8 +124,14 @@ class Effects:
         """Whether a method that sounds like a reader, such as `get_or_add`, is one of the user's that does more."""
         touched = (name for statement in _binders(call) for _, name in run_of(statement).touches)
         makers = (each for name in touched for each in self.resolve(call.module, name) if isinstance(each, Lookup))
-        methods = (each for maker in (call, *makers) for each in _methods(maker.source) if each.name in call.rest)
-        return any(not only_validates(each) or MUTATORS & words(ast.walk(each)) for each in methods)
+        return any(_has_changing_method(maker.source, call.rest) for maker in (call, *makers))
+
+    def _may_be_own_setter(self, module: str, method: str) -> bool:
+        """For an object of unknown class: whether a class that the module knows has such a method, which alters it."""
+        source = self.reader.source_at(self.reader.locate(module))
+        names = (Import(OWN, (name,)) for name in (source.on_import.imports if source else ()))
+        known = {each.source for name in names for each in self.resolve(module, name) if isinstance(each, Lookup)}
+        return any(_has_changing_method(each, (method,)) for each in (source, *known) if each)
 
     def is_harmless(self, module: str, code: ast.AST, callers: tuple[ast.AST, ...] = ()) -> bool:
         """Whether calling a function or class, or running a statement, changes nothing: it computes, checks, raises."""
@@ -140,17 +147,23 @@ class Effects:
         for node, in_condition in _outside_errors(code):
             if isinstance(node, ast.AugAssign) and getattr(node.target, "id", None) not in fresh:
                 return False
+            if _acts_without_a_call(node):
+                return False
             if not isinstance(node, ast.Call) or called_name(node) == "__post_init__":
                 continue
             chain = chain_of(node.func) or ("",)
-            found = (each for each in self.resolve(module, Import(OWN, chain)) if isinstance(each, Lookup))
+            resolved = self.resolve(module, Import(OWN, chain))
+            found = [each for each in resolved if isinstance(each, Lookup)]
             if callees := self.definitions(module, node.func):
                 harmless = all(self.is_harmless(*callee, (*callers, code)) for callee in callees)
             elif objects := list(filter(_binders, found)):  # one of the user's globals
                 harmless = only_reads(node) and not any(map(self.is_misnamed, objects))
+            elif len(chain) == 2 and chain[0] in fresh:
+                harmless = True
+            elif chain[1:] and found == resolved and self._may_be_own_setter(module, chain[-1]):
+                harmless = False
             else:
-                asks = in_condition and called_name(node) not in MUTATORS
-                harmless = asks or only_reads(node) or (len(chain) == 2 and chain[0] in fresh)
+                harmless = only_reads(node) or (in_condition and not is_known_to_change(called_name(node)))
             if not harmless:
                 return False
         return True
@@ -163,8 +176,9 @@ class Effect:
         self.changes: set[Place] = set()
         self.touches: set[Place] = set()
         self.imports: dict[str, None] = {}  # the user's modules, in order
+        self.runs: list[tuple[str, ast.AST]] = []  # the statement and the user's functions, each after its module
         self._effects = effects
-        self._words: set[str] = set()  # of the code that runs, and the two events
+        self._words: set[str] = set()  # of the code that runs, and the events
         self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)  # what follows once a word turns up
         self._pending: list[tuple[str, How, Import]] = []
         self._seen: set[tuple] = set()
@@ -214,10 +228,11 @@ class Effect:
         if (code, called) in self._seen:
             return
         self._seen.add((code, called))
+        self.runs.append((module, code))
         run = run_of(code, called=called)
         for how, name in run.touches:
             self._add(module, how, name)
-        self._words |= words(run.nodes)
+        self._words |= words(run.nodes) | set(map(_VALUE_ALTERED.format, altered_values(run.nodes)))
         self._words |= {_VARIABLE_CALLED} if run.calls_a_variable else set()
         self._words |= {_ARGUMENT_ALTERED} if run.alters_an_argument else set()
         self._words |= {"__init_subclass__"} if isinstance(code, ast.ClassDef) else set()
@@ -258,6 +273,8 @@ class Effect:
         is_store = lookup.rest or not has_immutable_parts(function.args)  # `@clean.register`, or `def add(seen=[])`
         if how is How.CALLS and is_store:
             self.changes.add((lookup.source.path, lookup.name))
+        if any("cache" in word for each in function.decorator_list for word in words(ast.walk(each))):
+            self._once(_VALUE_ALTERED.format(lookup.name), self.changes.add, (lookup.source.path, lookup.name))
         if how is How.SHARES:
             self._once(_VARIABLE_CALLED, self._run, lookup.module, function)
         elif how is not How.ALTERS and not lookup.rest:
@@ -292,6 +309,12 @@ class Effect:
                     self._once(name, self.changes.add, place)
 
 
+def running_lines() -> dict[str, int]:
+    """For each file whose top level is still running, the line that it is at."""
+    frames = traceback.walk_stack(sys._getframe())
+    return {frame.f_code.co_filename: line for frame, line in frames if frame.f_code.co_name == "<module>"}
+
+
 def _statements(lookup: Lookup) -> list[ast.stmt]:
     bindings = lookup.source.as_script if lookup.module == "__main__" else lookup.source.on_import
     return bindings.statements.get(lookup.name, [])
@@ -309,6 +332,18 @@ def _definitions(lookup: Lookup) -> list[Definition]:
 def _methods(source: Source) -> list[ast.FunctionDef]:
     members = (member for classes in source.classes.values() for each in classes for member in each.body)
     return [member for member in members if isinstance(member, ast.FunctionDef)]
+
+
+def _has_changing_method(source: Source, names: tuple[str, ...]) -> bool:
+    methods = (each for each in _methods(source) if each.name in names)
+    return any(not only_validates(each) or MUTATORS & words(ast.walk(each)) for each in methods)
+
+
+def _acts_without_a_call(node: ast.AST) -> bool:
+    """As `pipeline >> stage` does, or an `if` that decides whether a base's `__post_init__` runs."""
+    if isinstance(node, ast.If):
+        return "__post_init__" in words(ast.walk(node)) and "hasattr" not in words(ast.walk(node.test))
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.BinOp)
 
 
 def _is_special(method: ast.FunctionDef) -> bool:

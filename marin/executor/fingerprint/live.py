@@ -147,14 +147,19 @@ class Statements(CodePiece):
 
     def examine(self, reader: CodeReader) -> Examined:
         statements = _statements(reader, self.namespace, self.name, as_script=self.as_script)
-        reaches: list[CodePiece] = []
-        for uses in map(uses_of, statements):
-            for chain in uses.names:
-                reaches += _global(reader, self.namespace, chain, uses.written_depth(chain))
-            reaches += _imported(reader, self.namespace, uses)
-        content = [*map(syntax_hash, statements)]
-        syntax = [Counted(reader.module_of(self.namespace), each, self.namespace) for each in statements]
-        return Examined(content, {_label(self.namespace, self.name): content}, reaches, syntax=syntax)
+        return examine_statements(reader, self.namespace, self.name, statements)
+
+
+def examine_statements(reader: CodeReader, namespace: Namespace, name: str, statements: list[ast.stmt]) -> Examined:
+    """Statements of a loaded module, with the globals that they read. `name` is what a plan calls them."""
+    reaches: list[CodePiece] = []
+    for uses in map(uses_of, statements):
+        for chain in uses.names:
+            reaches += _global(reader, namespace, chain, uses.written_depth(chain))
+        reaches += _imported(reader, namespace, uses)
+    content = [*map(syntax_hash, statements)]
+    syntax = [Counted(reader.module_of(namespace), each, namespace) for each in statements]
+    return Examined(content, {_label(namespace, name): content}, reaches, syntax=syntax)
 
 
 class Class(CodePiece):

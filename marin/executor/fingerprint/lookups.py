@@ -14,21 +14,24 @@ from typing import NamedTuple
 from marin.executor.fingerprint.graph import CodeReader
 from marin.executor.fingerprint.modules import is_user_file
 from marin.executor.fingerprint.static import SourceResolver
-from marin.executor.fingerprint.syntax import Import, chain_of
+from marin.executor.fingerprint.syntax import Function, Import, chain_of
+from marin.executor.fingerprint.touches import run_of
 
 # In a module's name, for the parts that the source leaves open.
 ANY_TEXT, OWN_NAME, OWN_PACKAGE = "*", "{__name__}", "{__package__}"
 
 _IMPORTERS = frozenset({"__import__", "import_module", "locate", "resolve_name", "run_module"})
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(r"[^\W\d_]+")  # letters alone, since any number may be formatted into a name
 _FILE_LOADERS = frozenset({"run_path", "spec_from_file_location", "SourceFileLoader", "exec"})
-_OWN_GLOBALS = frozenset({"globals", "eval", "exec", "__globals__", "f_globals", "getmodule"})
+_OWN_GLOBALS = frozenset({"globals", "eval", "exec", "__globals__", "f_globals"})
+_OWN_SCOPE = ("locals",), ("vars",)  # outside a function, these give the globals
 
 
 class Lookups(NamedTuple):
     modules: tuple[str, ...]  # names or patterns of the modules that it asks for with a string
     own_globals: bool  # whether it can reach any global of its own module
     subclasses: bool  # whether it asks a class for its subclasses
+    homes: bool  # whether it asks for the module in which some class or function is defined
     files: bool  # whether it runs a file by its path
 
 
@@ -38,9 +41,12 @@ def lookups_in(root: ast.AST) -> Lookups:
     words = {node.attr for node in nodes if isinstance(node, ast.Attribute)} - {"eval", "exec"}  # as in `model.eval()`
     words |= {node.id for node in nodes if isinstance(node, ast.Name)}
     modules = tuple(filter(None, map(_module_asked_for, nodes)))
-    own_globals = OWN_NAME in modules or bool(words & _OWN_GLOBALS)
+    homes = "getmodule" in words or (ANY_TEXT in modules and "__module__" in words)
+    calls = (node for node in run_of(root).nodes if isinstance(node, ast.Call) and not node.args)
+    at_top_level = not isinstance(root, Function) and any(chain_of(call.func) in _OWN_SCOPE for call in calls)
+    own_globals = OWN_NAME in modules or homes or at_top_level or bool(words & _OWN_GLOBALS)
     others = tuple(module for module in modules if module != OWN_NAME)
-    return Lookups(others, own_globals, "__subclasses__" in words, bool(words & _FILE_LOADERS))
+    return Lookups(others, own_globals, "__subclasses__" in words, homes, bool(words & _FILE_LOADERS))
 
 
 def imports_in(nodes: Iterable[ast.AST]) -> Iterator[str]:
@@ -107,11 +113,15 @@ def _module_asked_for(node: ast.AST) -> str | None:
             | ast.Call(func=ast.Attribute(value=table, attr="get"), args=[name, *_])
         ) if chain_of(table) == ("sys", "modules"):
             return _pattern(name)
+        case ast.Subscript(value=ast.Name(id="modules"), slice=ast.Name(id="__name__")):
+            return OWN_NAME
         case ast.Call(func=function) if (chain_of(function) or ("",))[-1] in _IMPORTERS:
             given = [*node.args, *(word.value for word in node.keywords)]
             pattern = _pattern(given[0]) if given else ""
             package = _pattern(given[1]) if given[1:] and re.match(r"\.[^.]", pattern) else ""
-            return package + pattern
+            names = next((word.value for word in node.keywords if word.arg == "fromlist"), None)
+            is_open = isinstance(names, ast.List | ast.Tuple) and any(ANY_TEXT in _pattern(each) for each in names.elts)
+            return package + pattern + f".{ANY_TEXT}" * (is_open and ANY_TEXT not in pattern)
     return None
 
 

@@ -15,6 +15,7 @@ from marin.executor.config.encoding import equals_legacy
 from marin.executor.fingerprint.effects import Effects
 from marin.executor.fingerprint.graph import CodeReader
 from marin.executor.fingerprint.modules import is_user_class, is_user_file, source_from
+from marin.executor.fingerprint.state import attributes_of
 from marin.executor.fingerprint.syntax import bound_names
 
 _BINDERS = functools.partial | functools.partialmethod | functools.singledispatchmethod | property
@@ -27,13 +28,19 @@ def members_of(reader: CodeReader, kind: type) -> dict[str, Any]:
     generated = {"_abc_impl", "_is_protocol", "_is_runtime_protocol", *(_field_names(kind))}
     members = {}
     for name, member in sorted(vars(kind).items()):
-        if name in generated or inspect.ismemberdescriptor(member):
+        if (name in generated and not _replaces_default(kind, name)) or inspect.ismemberdescriptor(member):
             continue
         is_special = name.startswith("__") and name.endswith("__")
         may_be_generated = is_special or (name.startswith("_") and issubclass(kind, enum.Enum | tuple))
         if not may_be_generated or _is_the_users(reader, kind, name, member):
             members[name] = member
     return members | {f"<{name}>": value for name, value in _options(kind).items() if value}
+
+
+def _replaces_default(kind: Any, name: str) -> bool:
+    """Whether a class's attribute is no longer its field's default, as after `Settings.lr = 0.1`."""
+    fields = _hashed_fields(kind) if "__dataclass_fields__" in vars(kind) else ()
+    return any(field.name == name and field.default is not vars(kind)[name] for field in fields)
 
 
 def _is_the_users(reader: CodeReader, kind: type, name: str, member: Any) -> bool:
@@ -66,9 +73,13 @@ def _assigned_in_body(reader: CodeReader, kind: type) -> set[str]:
 
 def _options(kind: Any) -> dict[str, Any]:
     """Settings that no attribute of the class shows. Each is empty while it is as Python would have it."""
-    if issubclass(kind, enum.Enum) and "__new_member__" in vars(kind):  # it may keep more than the value
-        public = {name: vars(member).items() for name, member in kind.__members__.items()}
-        return {"members": {name: {k: v for k, v in items if not k.startswith("_")} for name, items in public.items()}}
+    if issubclass(kind, enum.Enum):
+        # What an `__init__` sets follows from the value. A `__new__`, or any other code, may keep more.
+        initializer = None if "__new_member__" in vars(kind) else kind.__init__
+        derived = initializer.__code__.co_names if isinstance(initializer, FunctionType) else ()
+        held = {name: attributes_of(member).items() for name, member in kind.__members__.items()}
+        public = {name: {k: v for k, v in held[name] if k[0] != "_" and k not in derived} for name in held}
+        return {"members": public if "__new_member__" in vars(kind) or any(public.values()) else None}
     if "__dataclass_fields__" not in vars(kind):
         return {}
     metadata = ((field.name, *item) for field in _hashed_fields(kind) for item in field.metadata.items())

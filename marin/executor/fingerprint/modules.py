@@ -73,6 +73,12 @@ def loaded_user_modules() -> list[str]:
     return [name for name, module in modules.items() if is_user_source(vars(module).get("__file__"))]
 
 
+def sources_with(word: str) -> Iterator["Source"]:
+    """The user's loaded modules in whose text a word occurs."""
+    sources = (read_source(vars(sys.modules[module])["__file__"]) for module in loaded_user_modules())
+    return (each for each in sources if each and isinstance(each.text, bytes) and word.encode() in each.text)
+
+
 class OutdatedError(MarinError):
     """A module's file has been edited since the module was loaded."""
 
@@ -297,7 +303,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def _is_conditional(statement: ast.stmt) -> bool:
     """Whether something other than the imports' own success decides which of those inside a statement are run."""
     return any(
-        isinstance(node, ast.If | ast.For | ast.While | ast.Match)
+        isinstance(node, ast.If | ast.For | ast.While | ast.Match | ast.Assert)
         and (chain_of(getattr(node, "test", node)) or ("",))[-1] != "TYPE_CHECKING"
         for node in ast.walk(statement)
     )
@@ -305,7 +311,7 @@ def _is_conditional(statement: ast.stmt) -> bool:
 
 def _is_main_block(statement: ast.stmt) -> bool:
     match statement:
-        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"), ops=[ast.Eq()]), orelse=[]):
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), orelse=[]):
             return True
     return False
 

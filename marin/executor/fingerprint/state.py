@@ -7,9 +7,12 @@ module supplies whatever such a description leaves out, and all there is to any 
 import ast
 import collections
 import copyreg
+import datetime
 import dis
 import functools
+import gc
 import inspect
+import os
 import random
 import sys
 import threading
@@ -21,9 +24,9 @@ from typing import Any
 
 from marin.executor.config.annotations import fields_of, is_record
 from marin.executor.config.encoding import constructed_attributes
-from marin.executor.fingerprint.modules import is_native, is_user_class, loaded_user_modules, read_source
+from marin.executor.fingerprint.modules import is_native, is_user_class, sources_with
 from marin.executor.fingerprint.syntax import chain_of
-from marin.executor.fingerprint.touches import altered_attributes, reads_outside, words
+from marin.executor.fingerprint.touches import altered_attributes, altered_values, reads_outside, run_of, words
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 
@@ -88,6 +91,29 @@ def held_by(function: Any) -> list:
     return held + [cell_value(cell) for cell in function.__closure__ or ()]
 
 
+def cached_results(function: Any) -> list:
+    """What a `functools.cache` holds. It shows that only to the garbage collector."""
+    if not isinstance(function, functools._lru_cache_wrapper) or not function.cache_info().currsize:
+        return []
+    held = [each for each in gc.get_referents(function) if not isinstance(each, type)]
+    # An unbounded cache starts with its table, and a bounded one with each of its keys and results.
+    return held[: 2 * function.cache_info().currsize if function.cache_info().maxsize else 1]
+
+
+def inner_state(value: Any) -> list:
+    """What is left out of an object's description on purpose: its cached properties, a library mapping's workings."""
+    kind, attributes = type(value), getattr(value, "__dict__", {})
+    if not is_user_class(kind):
+        return list(attributes.values()) if isinstance(value, Mapping) and value is not os.environ else []
+    return [attributes[name] for name in attributes if isinstance(getattr(kind, name, None), functools.cached_property)]
+
+
+def is_result_altered(function: Any) -> bool:
+    """Whether the user's code changes what a function returns, which makes a cached one a place to keep settings."""
+    name = function.__name__
+    return any(name in altered_values(ast.walk(source.tree)) for source in sources_with(name))
+
+
 def maker_of(function: Any) -> str:
     """The package in which a function was written, whatever name it has taken on."""
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
@@ -144,11 +170,20 @@ def beyond_content(value: Any) -> dict[str, Any]:
     extra = {
         name: held
         for name, held in attributes_of(value, own).items()
-        if (not _stores_content(value, held) if own else type(held) in SCALARS and not name.startswith("_"))
+        if (not _stores_content(value, held) if own else _is_setting(kind, name, held))
     }
     if isinstance(value, collections.deque) and value.maxlen is not None:
         extra["maxlen"] = value.maxlen
     return extra
+
+
+def _is_setting(kind: Any, name: str, held: Any) -> bool:
+    """Whether an attribute of a library's container was given to it, and is not part of how it works."""
+    if kind in (collections.OrderedDict, collections.Counter):  # they have none of their own
+        return True
+    parameters = inspect.signature(kind.__init__).parameters
+    is_default = name in parameters and held is parameters[name].default
+    return type(held) in SCALARS and not name.startswith("_") and not is_default
 
 
 def _stores_content(container: Any, held: Any) -> bool:
@@ -170,8 +205,13 @@ def beyond_encoding(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     The second part is what a dataclass's own code has derived from its fields, which that code accounts for.
     """
     if not is_record(value):
-        factory = getattr(value, "default_factory", None)
-        return beyond_content(value) | ({"default_factory": factory} if factory else {}), {}
+        # A date's encoding has its offset, which does not tell when the clocks change.
+        zone = value.tzinfo if isinstance(value, datetime.datetime | datetime.time) else None
+        more = {
+            "default_factory": getattr(value, "default_factory", None),
+            "time zone": getattr(zone, "key", None) or getattr(zone, "zone", None),  # of zoneinfo, or of pytz
+        }
+        return beyond_content(value) | {name: held for name, held in more.items() if held}, {}
     kind: type = type(value)
     declared = {field.name for field in fields_of(kind)} | {name for name, _ in constructed_attributes(value)}
     extra = {name: held for name, held in attributes_of(value).items() if name not in declared}
@@ -185,21 +225,29 @@ def beyond_encoding(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 def is_only_derived(kind: type, attribute: str) -> bool:
     """Whether a class works an attribute out by itself: no other code sets it, and no argument or file goes into it."""
     class_names = {base.__name__ for base in kind.__mro__}
-    for module in loaded_user_modules():
-        source = read_source(vars(sys.modules[module])["__file__"])
-        if not (source and isinstance(source.text, bytes) and attribute.encode() in source.text):
-            continue
+    for source in sources_with(attribute):
         members = (member for name in class_names for each in source.classes.get(name, ()) for member in each.body)
         methods = [each for each in members if isinstance(each, ast.FunctionDef)]
         inside = {owner for method in methods for owner, _ in altered_attributes(method)}
         for method in (each for each in methods if attribute in {name for _, name in altered_attributes(each)}):
             arguments = [node for node in ast.walk(method.args) if isinstance(node, ast.arg)]
-            if len(arguments) > 1 or reads_outside(words(ast.walk(method))):
+            if len(arguments) > 1 or reads_outside(words(ast.walk(method))) or _switches(method, attribute):
                 return False
+        on_import = [node for statement in source.script_body for node in run_of(statement).nodes]
+        if attribute in altered_values(on_import):
+            return False
         owners = (owner for owner, name in altered_attributes(source.tree) if name == attribute)
         if any(owner not in inside and chain_of(owner) != ("self",) for owner in owners):
             return False
     return True
+
+
+def _switches(method: ast.FunctionDef, attribute: str) -> bool:
+    """Whether a method such as `def strict(self): self.level = 2` leaves a trace of having been called."""
+    assignments = (node for node in ast.walk(method) if isinstance(node, ast.Assign))
+    values = (each.value for each in assignments if getattr(each.targets[0], "attr", None) == attribute)
+    is_set = any(isinstance(value, ast.Constant) and value.value is not None for value in values)
+    return is_set and not method.name.startswith("_")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ The judgement errs on one side: whatever is not known to only read a value may c
 import ast
 import enum
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -23,11 +24,13 @@ _ACCESSORS = _words(
     "vars zip"
 )
 _READERS = _ACCESSORS | _words(
-    "Path abs all any astype bool bytes callable chr compile count debug decode deepcopy difference dumps encode "
-    "endswith error exists fields findall float format fullmatch hasattr hash id index info int intersection isfinite "
-    "isinstance isnan issubclass issubset join keys len lower match mean ord print range repr round search split "
-    "splitlines startswith str strip sub super token_to_id tokenize tolist type union upper warn warning"
+    "Counter Fraction Path abs all any array asarray astype bin bool bytes callable chr compile debug decode deepcopy "
+    "diff divmod dumps error exists fields findall float fullmatch hasattr hash id info int isinstance issubclass keys "
+    "len match mean ord print range repr round search sub super token_to_id tokenize tolist type unique warn warning"
 )
+# What `math` and the immutable types offer. Python 3.13's additions are left out, so that all versions agree.
+_READERS |= {name for each in (math, str, int, frozenset) for name in dir(each) if name[0] != "_"} - {"fma"}
+_CONSUMERS = MUTATORS | _words("next read readline reverse seed seek send shuffle sort write")
 _READING_PREFIXES = ("get_", "is_", "has_", "to_", "as_")
 _IMMUTABLE_MAKERS = _words(
     "NewType Path TypeVar added auto bool compile field float format frozenset getLogger getenv int join len lower "
@@ -35,8 +38,8 @@ _IMMUTABLE_MAKERS = _words(
 )
 _CALL_THEIR_ARGUMENTS = _words("executor_main filter map submit")
 _OUTSIDE = _words(
-    "argv environ from_file from_pretrained getenv input load open parse_args parse_known_args read_bytes read_csv "
-    "read_json read_parquet read_text"
+    "argv environ from_file from_pretrained fromfile genfromtxt getenv input load loadtxt open parse_args "
+    "parse_known_args read_bytes read_csv read_json read_parquet read_table read_text"
 )
 
 
@@ -118,6 +121,42 @@ def altered_attributes(root: ast.AST) -> Iterator[tuple[ast.AST, str]]:
                 type(node.ctx) is ast.Store or getattr(node, "attr", "") in MUTATORS
             ):
                 yield from ((each.value, each.attr) for each in (node, node.value) if isinstance(each, ast.Attribute))
+
+
+def altered_values(nodes: Iterable[ast.AST]) -> set[str]:
+    """The attributes, and the functions, whose value this code changes in place, also by way of a variable.
+
+    `settings()["k"] = 1` gives "settings", and `w = config.words; w.sort()` gives "words".
+    """
+    owners: list[ast.AST] = []
+    assigned: dict[str, list[ast.AST]] = {}
+    for node in nodes:
+        match node:
+            case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+                owners.append(node.value)
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr=method))) if not is_reader(method):
+                owners.append(owner)
+            case ast.Call(func=ast.Attribute(value=owner, attr=method)) if is_known_to_change(method):
+                owners.append(owner)
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.AnnAssign(ast.Name(id=name), _, value) if (
+                value
+            ):
+                assigned.setdefault(name, []).append(value)
+    found = set()
+    for owner in owners:
+        if isinstance(owner, ast.Name):
+            owners += assigned.pop(owner.id, [])
+        elif isinstance(owner, ast.Call):
+            found.add(called_name(owner))
+        elif isinstance(owner, ast.Attribute | ast.Subscript):
+            owners.append(owner.value)
+            found |= {owner.attr} if isinstance(owner, ast.Attribute) else set()
+    return found
+
+
+def is_known_to_change(name: str) -> bool:
+    """Whether a call by this name changes something even where it looks like a question, as in `if next(rows):`."""
+    return name in _CONSUMERS or name.startswith(("add_", "set_"))
 
 
 def reads_outside(names: set[str]) -> bool:

@@ -30,9 +30,12 @@ from marin.executor.fingerprint.state import (
     SCALARS,
     attributes_of,
     beyond_content,
+    cached_results,
     cell_value,
     held_by,
+    inner_state,
     is_blank,
+    is_result_altered,
     maker_of,
     native_base,
     rewinder,
@@ -66,6 +69,7 @@ class ValueReader:
         self.wrapped = False  # whether it met a library's closure, wrapper or base class
         self.incomplete = False  # whether any object holds more than the description shows
         self.decorated = False  # the same, for a wrapper that is accounted for by its line above the user's function
+        self.inner: list[Any] = []  # the content of caches and the like, which only the backstop watches
         self.pieces_for, self.folder = pieces_for, folder
         self.rewinders: dict[int, Callable[[], None]] = {}  # for the random generators that it met, by id
         self._ancestors: list[int] = []
@@ -113,7 +117,8 @@ class ValueReader:
             return self._reach(*self.pieces_for(value) if is_user_class(value) else [_library(value)])
         if isinstance(value, functools.partial | functools.partialmethod):
             held = value.func, value.args, sorted(value.keywords.items())
-            return ["partial", *map(self.describe, held), *self._subclass(value)]
+            attributes = beyond_content(value) if type(value) is functools.partial else {}
+            return ["partial", *map(self.describe, held), *self._subclass(value), *self._extra(attributes)]
         if isinstance(value, types.MethodType):
             return ["method", self.describe(value.__func__), self.describe(value.__self__)]
         if isinstance(value, staticmethod | classmethod):
@@ -153,6 +158,10 @@ class ValueReader:
             [] if maker_of(value) in sys.stdlib_module_names else [each for each in cells if type(each) in SCALARS]
         )
         description = ["wrapper", *map(self.describe, users + settings), None if users else value.__qualname__]
+        if (results := cached_results(value)) and is_result_altered(value):
+            description += [self.describe(results)]
+        else:
+            self.inner += results
         shown = {id(each) for each in (value, *users, *settings)}
         if all(id(each) in shown or is_blank(each) or _are_blank(each) for each in held_by(value)):
             return description
@@ -164,6 +173,7 @@ class ValueReader:
     def _container(self, value: Any) -> list | None:
         if isinstance(value, Input | ExecutorStep):  # what they produce can only be read through a config
             return [repr(value)]
+        self.inner += inner_state(value) if type(value) not in (dict, list, tuple) else ()
         if isinstance(value, enum.Enum):
             return ["enum", self._kind(value), value.name, self.describe(value.value)]
         if is_record(value):

@@ -172,6 +172,9 @@ class Identity:
             for label, attributes in self._derived.items()
             for name, value in attributes.items()
         }
+        # To a key a `Counter` is a `dict`.
+        kinds = {path: type(value).__name__ for path, value in self.config.objects.items() if isinstance(value, dict)}
+        derived["the types of the config's mappings"] = hash_json(kinds)[:8]
         return self.code.unkeyed | {name: state for name, state in derived.items() if state}
 
     def marin_has_changed(self, recorded: Record) -> bool:

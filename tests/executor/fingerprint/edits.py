@@ -242,7 +242,7 @@ class Edit(NamedTuple):
         files = {"script.py": script, **dict(zip(others[::2], others[1::2], strict=True))}
         unused = "" if "whole" in self.name else UNRELATED.format(revision)
         top = f'"""Revision {revision}."""\n' + "# a comment\n" * revision
-        return {name: f"{top}{HEADER}{code}\n{unused}" for name, code in files.items()}
+        return files | {name: f"{top}{HEADER}{code}\n{unused}" for name, code in files.items() if name.endswith(".py")}
 
 
 UNRELATED = """

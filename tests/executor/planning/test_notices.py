@@ -8,6 +8,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+import pytest
+
 import marin
 from marin import ExecutorStep, run_steps
 from marin.cli import main
@@ -16,6 +18,7 @@ from marin.executor.fingerprint.graph import CodeReader
 from marin.executor.fingerprint.marin_code import MarinCode
 from tests.compatibility import format_1
 from tests.compatibility.make_store import ARCHIVE
+from tests.executor.fingerprint.edits import Edit
 from tests.executor.projects import imported, write
 
 SCRIPT = """
@@ -121,3 +124,23 @@ def test_a_loaded_module_that_no_key_covers_is_named_once_its_code_changes(tmp_p
     assert ran == lines[0] == lines[1] == []
     [line] = lines[2]
     assert line.startswith("2 cached results") and line.endswith("(far_away). If that can matter: --rerun '^(a|b)$'")
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("CONFIG = {'w': «dict¦collections.Counter»(a=1)}\ndef fn(c, ctx): pass", "the types of the config's mappings"),
+        (
+            "K = «1¦2»\n@functools.cache\ndef k(): return K\nk()\nK = 5\ndef fn(c, ctx): k()\nCONFIG = None",
+            "the inner state of script.k",
+        ),
+    ],
+)
+def test_state_that_no_key_covers_is_named_once_it_changes(tmp_path, capsys, text, named):
+    told = []
+    for side in (0, 0, 1):
+        write(tmp_path, Edit("", "", text).files(side))
+        with imported(tmp_path) as script:
+            run_steps([ExecutorStep("s", script.fn, script.CONFIG)], prefix=tmp_path / "store")
+        told.append(named in capsys.readouterr().out)
+    assert told == [False, False, True]
