@@ -14,7 +14,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N sequences")
 
 
-def batch(arguments: argparse.Namespace) -> int:
+def batch(arguments: argparse.Namespace) -> None:
     """Print the documents of one step's batch, to see what lies behind a loss spike."""
     from marin.data.mixing.provenance import trace_sequences
     from marin.data.mixing.sequences import Sequences
@@ -36,10 +36,9 @@ def batch(arguments: argparse.Namespace) -> int:
     traced = trace_sequences(sequences, indices, record.resolve(record.tokenizer))
     if arguments.json:
         print_json({"run": arguments.name, "step": arguments.step, "sequences": list(traced)})
-        return 0
+        return
     for row, sequence in enumerate(traced):
         for document in sequence["documents"]:
             print(f"--- row {row}: {sequence['source']}, topic {sequence['topic']}, quality {sequence['quality']}")
             for line in document["text" if arguments.whole else "excerpt"].split("\n"):
                 print(f"    {plain(line.expandtabs(4))}")
-    return 0

@@ -11,9 +11,11 @@ from marin.basics.formatting import printable, table
 from marin.errors import MarinError
 from marin.executor.store.store import Store
 
+type Command = Callable[[argparse.Namespace], int | None]  # it returns the exit status, or None for 0
+
 
 def add_command(
-    subparsers: argparse._SubParsersAction, name: str, run: Callable[[argparse.Namespace], int], *, lists: bool = False
+    subparsers: argparse._SubParsersAction, name: str, run: Command, *, lists: bool = False
 ) -> argparse.ArgumentParser:
     """Add a command that works on a store, with `run`'s docstring as its help. With `lists` it takes `--json`."""
     description = run.__doc__ or ""

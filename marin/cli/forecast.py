@@ -47,7 +47,7 @@ def add_ladder_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def forecast(arguments: argparse.Namespace) -> int:
+def forecast(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The matrices are small, and idle threads spin on a busy host.
 
     from marin.drawing import images, vega
@@ -72,7 +72,6 @@ def forecast(arguments: argparse.Namespace) -> int:
         print_json(result.to_json())
     else:
         _print_forecast(result)
-    return 0
 
 
 def number(flag: str, text: str) -> float:

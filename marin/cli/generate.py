@@ -35,7 +35,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--parts", metavar="FILE.py", help="run this file for the classes of the model's own parts")
 
 
-def generate(arguments: argparse.Namespace) -> int:
+def generate(arguments: argparse.Namespace) -> None:
     """Continue a prompt with a run's checkpoint, an average, an export or an open model.
 
     The run may be still training. The same seed gives the same text.
@@ -60,7 +60,6 @@ def generate(arguments: argparse.Namespace) -> int:
         print_json(dataclasses.asdict(sample))
     else:
         print()
-    return 0
 
 
 def for_terminal(text: str) -> str:

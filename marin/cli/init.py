@@ -19,7 +19,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("folder", metavar="DIR", help="the project's folder, which is created if need be")
 
 
-def init(arguments: argparse.Namespace) -> int:
+def init(arguments: argparse.Namespace) -> None:
     """Write an editable copy of the experiments to DIR/experiments.
 
     A file that is already there is never overwritten.
@@ -43,7 +43,6 @@ def init(arguments: argparse.Namespace) -> int:
         print(f"Kept your own {', '.join(edited)}. To get Marin's version of one, move yours away and run this again.")
     enter = "" if project.samefile(".") else f"  cd {shlex.quote(plain(os.path.abspath(project)))}\n"
     print(f"\nNext:\n{enter}  python experiments/hero_535b.py --scale smoke")
-    return 0
 
 
 def _originals() -> dict[str, bytes]:

@@ -43,7 +43,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--down", action="store_true", help="only what was made from it")
 
 
-def ls(arguments: argparse.Namespace) -> int:
+def ls(arguments: argparse.Namespace) -> None:
     """List the steps in a store."""
     store = open_store(arguments)
     pattern, key = catalog.split_pattern(arguments.pattern)
@@ -53,7 +53,7 @@ def ls(arguments: argparse.Namespace) -> int:
     )
     if arguments.json:
         print_json(rows)
-        return 0
+        return
     print_table(
         ["STEP", "KEY", "STATE", "SIZE", "GPU-HOURS", "WHEN"],
         [
@@ -68,16 +68,15 @@ def ls(arguments: argparse.Namespace) -> int:
             for row in rows
         ],
     )
-    return 0
 
 
-def show(arguments: argparse.Namespace) -> int:
+def show(arguments: argparse.Namespace) -> None:
     """Show a result's config, inputs and attempts."""
     entry = catalog.find(open_store(arguments), arguments.step)
     found: dict[str, Any] = catalog.details(entry) | {"code_changes": catalog.code_changes(entry)}
     if arguments.json:
         print_json(found)
-        return 0
+        return
     facts = [
         ("step", found["name"]),
         ("key", found["key"]),
@@ -101,10 +100,9 @@ def show(arguments: argparse.Namespace) -> int:
         if rows:
             print(f"\n{title}")
             print_table([], rows, indent="  ")
-    return 0
 
 
-def path(arguments: argparse.Namespace) -> int:
+def path(arguments: argparse.Namespace) -> None:
     """Print a result's output folder."""
     entry = catalog.find(open_store(arguments), arguments.step)
     attempt = catalog.shown_attempt(entry)
@@ -117,10 +115,9 @@ def path(arguments: argparse.Namespace) -> int:
     if problems := entry.part_damage([part]).get(part.name) if part else attempt.damage():
         raise MarinError(f"{label} is damaged: {plain(problems[0])}. Launch its experiment again to rebuild it.")
     print(entry.part_content(part).url if part else attempt.url)
-    return 0
 
 
-def logs(arguments: argparse.Namespace) -> int:
+def logs(arguments: argparse.Namespace) -> None:
     """Print a step's log."""
     entry = catalog.find(open_store(arguments), arguments.step)
     attempts = {attempt.number: attempt for attempt in entry.attempts}
@@ -137,10 +134,9 @@ def logs(arguments: argparse.Namespace) -> int:
         sys.stdout.buffer.flush()
     if others:
         print(f"Other logs, for --stream: {first_few(others, 5)}", file=sys.stderr)
-    return 0
 
 
-def diff(arguments: argparse.Namespace) -> int:
+def diff(arguments: argparse.Namespace) -> None:
     """Say why two results differ, and in which files."""
     store = open_store(arguments)
     first = catalog.find(store, arguments.step)
@@ -152,7 +148,7 @@ def diff(arguments: argparse.Namespace) -> int:
         raise MarinError(f"{first.name} has only one key. Name another result to compare it with.")
     if arguments.json:
         print_json(found)
-        return 0
+        return
     files = (
         ["not compared: one has not finished"]
         if found["files"] is None
@@ -163,10 +159,9 @@ def diff(arguments: argparse.Namespace) -> int:
     for title, lines in sections.items():
         if lines:
             print(f"\n{title}", *map(plain, lines), sep="\n  ")
-    return 0
 
 
-def show_lineage(arguments: argparse.Namespace) -> int:
+def show_lineage(arguments: argparse.Namespace) -> None:
     """List what a result was made from, and everything made from it or from a source."""
     store = open_store(arguments)
     both = arguments.up == arguments.down
@@ -177,13 +172,12 @@ def show_lineage(arguments: argparse.Namespace) -> int:
         found["down"] = lineage.downstream(store, arguments.step)
     if arguments.json:
         print_json(found)
-        return 0
+        return
     for direction, rows in found.items():
         title, link = ("Made from", "read by") if direction == "up" else ("Made from it", "from")
         print(title if rows else f"{title}: nothing")
         table = [[row["name"], (row["key"] or "")[:SHORT_KEY], row["state"], f"{link} {row['via']}"] for row in rows]
         print_table([], table, indent="  ")
-    return 0
 
 
 def _state(row: Mapping[str, Any]) -> str:

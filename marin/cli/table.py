@@ -40,7 +40,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--ladder", action="store_true", help="a row for each evaluation, as `marin forecast` reads")
 
 
-def table(arguments: argparse.Namespace) -> int:
+def table(arguments: argparse.Namespace) -> None:
     """Write runs' configs and losses as CSV, JSON, Markdown or LaTeX.
 
     A row is a run. The columns are the settings in which the runs differ, their sizes and their losses.
@@ -77,7 +77,6 @@ def table(arguments: argparse.Namespace) -> int:
         sys.stdout.write(text)
     else:
         _save(text, arguments.output)
-    return 0
 
 
 def _labels(store: Store, records: Mapping[str, RunRecord]) -> dict[str, str]:

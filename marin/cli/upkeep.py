@@ -58,7 +58,7 @@ def verify(arguments: argparse.Namespace) -> int:
     return 1 if damaged else 0
 
 
-def cancel(arguments: argparse.Namespace) -> int:
+def cancel(arguments: argparse.Namespace) -> None:
     """Stop a running step. Its committed parts stay, and the next launch resumes from them."""
     store = open_store(arguments)
     # After an edit, the attempt that is still running may belong to an earlier key.
@@ -69,10 +69,9 @@ def cancel(arguments: argparse.Namespace) -> int:
         raise MarinError(f"More than one is running: {choices}. Name the one to cancel.")
     entry = alive[0] if alive else catalog.find(store, arguments.step)
     print(f"{label_of(entry.name, entry.key)}: {catalog.cancel(entry, wait=not arguments.no_wait)}")
-    return 0
 
 
-def pin(arguments: argparse.Namespace) -> int:
+def pin(arguments: argparse.Namespace) -> None:
     """Keep a result from gc."""
     entry = catalog.find(open_store(arguments), arguments.step)
     label = label_of(entry.name, entry.key)
@@ -83,10 +82,9 @@ def pin(arguments: argparse.Namespace) -> int:
     else:
         raise MarinError(f"{label} is not pinned. `marin ls --all {entry.name}` shows which keys are.")
     print(f"{label}: {'unpinned' if arguments.remove else 'pinned'}")
-    return 0
 
 
-def gc(arguments: argparse.Namespace) -> int:
+def gc(arguments: argparse.Namespace) -> None:
     """List the results that nothing needs, and with --delete free their space."""
     if not arguments.keep_days >= 0:
         raise MarinError("--keep_days must be 0 or more.")
@@ -104,7 +102,7 @@ def gc(arguments: argparse.Namespace) -> int:
     ]
     if arguments.json:
         print_json(rows)
-        return 0
+        return
     table = [
         [row["action"], label_of(verdict.entry.name, verdict.entry.key), byte_size(row["bytes"]), verdict.reason]
         for verdict, row in zip(verdicts, rows, strict=True)
@@ -120,4 +118,3 @@ def gc(arguments: argparse.Namespace) -> int:
     )
     if any(verdict.awaits_name for verdict in verdicts):
         print("A costly run is deleted only when it is named: --costly NAME:KEY.")
-    return 0
