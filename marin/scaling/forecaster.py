@@ -67,11 +67,9 @@ def extrapolate(fit: Fit, target: Target, estimator: Estimator) -> Forecast:
         notes.append(f"The backtest missed its own interval, so every interval is {widening:.1f} times as wide.")
     *trend, final = map(banded, losses, widths * widening)
 
-    if fit.method.name != "default":  # the standard methods use an unfinished run as far as it got
-        stopped = [rung.curve for rung in fit.rungs if rung.final_loss is None]
-        along = _along_the_run(sorted(curves + stopped, key=lambda curve: curve.compute), goal, estimator)
-    else:
-        along = _along_the_run(curves, goal, estimator)
+    # The standard methods use an unfinished run as far as it got.
+    stopped = [rung.curve for rung in fit.rungs if rung.final_loss is None and fit.method.name != "default"]
+    along = _along_the_run(sorted(curves + stopped, key=lambda curve: curve.compute), goal, estimator)
     if along is None and any(len(curve.points) > 1 for curve in curves):
         notes.append(f"No run was evaluated in its first {_LATEST_CURVE_START:.0%}, so there is no curve.")
     checkpoints = [] if along is None else zip(CHECKPOINTS, *along, strict=True)

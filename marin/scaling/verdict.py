@@ -195,7 +195,7 @@ def _judge_checkpoints(points: Sequence[Point], forecast: Forecast) -> list[Judg
         status, reason = _status(point, band, shift)
         if shift:
             reason += _what_moved(settled[-1][0], point, shift, forecast)
-        if not shift:
+        else:
             settled.append((point, offsets[-1]))
         level = offsets[-1] if shift else statistics.median(offsets[-_RECENT:])
         final = Estimate(*[point.loss] * 3) if last else _expected_final(level, point.progress, forecast, noise)

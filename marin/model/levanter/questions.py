@@ -12,11 +12,10 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from marin.basics.user_cache import cache_folder
+from marin.basics.user_cache import cache_folder, remember
 from marin.errors import MarinError
 
 _ANSWERS = "marin.model.levanter.answers"
@@ -31,18 +30,14 @@ def ask(question: str, **arguments: Any) -> Any:
 
 @functools.cache
 def _answer(request: str) -> str:
-    cache = cache_folder("models")
-    file = cache / f"{hashlib.sha256((_versions() + request).encode()).hexdigest()[:32]}.json"
+    file = cache_folder("models") / f"{hashlib.sha256((_versions() + request).encode()).hexdigest()[:32]}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # a damaged cache only costs time
         return json.dumps(json.loads(file.read_text())["answer"])
     text = _reply(request)
     if refusal := (reply := json.loads(text)).get("refusal"):
         raise MarinError(refusal)
     with contextlib.suppress(OSError):
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=cache, delete=False) as draft:
-            draft.write(text)
-        os.replace(draft.name, file)
+        remember(file, text.encode())
     return json.dumps(reply["answer"])
 
 

@@ -10,7 +10,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ import psutil
 
 import marin
 from marin.basics.formatting import byte_size, duration
-from marin.basics.user_cache import cache_folder
+from marin.basics.user_cache import cache_folder, remember
 from marin.errors import MarinError
 from marin.model import ModelConfig
 from marin.train.config import RunSpec, count_microbatches
@@ -97,9 +96,7 @@ def _compile(program: str, run: RunSpec, file: Path) -> Answer:
         return Answer(refusal=f"the compiler ended with status {ended.returncode}. {_last_line(ended.stderr)}")
     answer = Answer(**json.loads(ended.stdout))
     if not answer.refusal:
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as whole:
-            whole.write(ended.stdout)
-        os.replace(whole.name, file)
+        remember(file, ended.stdout)
     return answer
 
 
