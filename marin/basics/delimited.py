@@ -159,8 +159,9 @@ def _layout(lines: list[str], rows: _Rows, delimiter: str, line: int, is_tsv: bo
     header = tuple(name.strip() for name in next(reader))
     skipped = line - 1 + reader.line_num
     if quoted is None:
-        # One column of a CSV file has nothing to show, and quoting is that format's rule.
-        quoted = True if len(header) == 1 and not is_tsv else _shows_quoting(lines[line - 1 :], delimiter, len(header))
+        quoted = _shows_quoting(lines[line - 1 :], delimiter, len(header))
+        if quoted is False and len(header) == 1 and not is_tsv:
+            quoted = None  # quoting is the rule of CSV, so a cell of one line still loses its quotation marks
     return Layout(delimiter, header, line, skipped, padded, quoted)
 
 
@@ -223,17 +224,34 @@ def read_rows(
         raise BrokenRowError(line, f"it is not valid CSV ({error}; is a quotation mark missing?)") from None
 
 
-def _are_rows(lines: list[str], layout: Layout) -> bool:
-    """Whether the lines of one quoted row would, without quoting, be rows of the table."""
+def may_be_several_rows(cells: Iterable[str], layout: Layout) -> bool:
+    """Whether a row that was read as one could also be several, between a stray pair of quotation marks."""
+    if layout.quoted is not None or "\n" not in (text := layout.delimiter.join(cells)).strip():
+        return False
+    return len(layout.header) == 1 or bool(_as_rows(text.split("\n"), layout))
+
+
+def _as_rows(lines: list[str], layout: Layout) -> list[list[str]]:
+    """The lines of one quoted row that, without quoting, have the table's width. None of them, unless most do."""
     delimiter, width = layout.delimiter, len(layout.header)
     # In a sentence, a space follows the comma.
     between = re.escape(delimiter) + ("" if delimiter == "\t" or layout.padded else "(?! )")
     split = [re.split(between, line.rstrip("\r\n")) for line in lines if line.strip()]
     rows = [cells for cells in split if len(cells) == width]
-    if len(split[0]) != width or len(split[-1]) != width or 2 * len(rows) <= len(split):
+    return rows if len(split[0]) == len(split[-1]) == width and 2 * len(rows) > len(split) else []
+
+
+def _are_rows(lines: list[str], layout: Layout) -> bool:
+    """Whether the lines of one quoted row look more like rows of the table than like the lines of a text."""
+    if len(layout.header) == 1 and layout.delimiter == ",":
+        return False  # any line fits one column, and this is how every writer of CSV saves a text of several lines
+    if not (rows := _as_rows(lines, layout)):
         return False
-    if delimiter == "\t" and len({bool(row[0]) for row in rows}) == 1:  # indented code leaves the first cell empty
+    if layout.delimiter == "\t" and len({bool(row[0]) for row in rows}) == 1:  # indented code has an empty first cell
         return True
-    # Other delimiters are common in text, so some column must also run through the lines, as ids or a label do.
+    # Other delimiters are common in text, so they must fill three lines evenly, or else some column must run through
+    # the lines, as ids or a label do.
+    if len(rows) == len(lines) > 2 and all(map(all, rows)):
+        return True
     columns = ([cell.strip() for cell in column] for column in zip(*rows, strict=True))
     return any(all(map(_IDENTIFIER.fullmatch, column)) or (column[0] and len(set(column)) == 1) for column in columns)

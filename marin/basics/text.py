@@ -5,10 +5,11 @@ import codecs
 from marin.errors import MarinError
 
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-SPREADSHEET = (*UNICODE, "cp1252")  # Excel's plain "CSV" is in Windows-1252
-# Enough to tell the forms of Unicode apart. A longer head would drown the few ASCII characters, such as JSON's `{"`,
-# that give UTF-16 away in a text of another script.
-HEAD_BYTES = 20
+SPREADSHEET = (*UNICODE, "ascii", "cp1252")  # Excel's plain "CSV" is in Windows-1252
+# Unmarked UTF-16 is known by its ASCII characters. A shorter head often has no space or punctuation to show the byte
+# order, and a longer one drowns the few that a Chinese or Thai text has.
+HEAD_BYTES = 128
+_FEWEST_BYTES = 20  # chardet looks at no fewer than five characters
 BYTE_ORDER_MARK = "\ufeff"
 
 # Decoding with `errors=MARK_INVALID` puts `INVALID` in the place of bad bytes, so that a reader can name their line.
@@ -22,9 +23,10 @@ def encoding_of(head: bytes, promised: tuple[str, ...] = UNICODE) -> str:
     # looks, and can take a UTF-8 file with one bad byte for Chinese in UTF-16.
     import chardet
 
-    sample = head if len(head) >= HEAD_BYTES else (head * HEAD_BYTES)[:HEAD_BYTES]  # it needs five characters
+    sample = head if len(head) >= _FEWEST_BYTES else (head * _FEWEST_BYTES)[:_FEWEST_BYTES]
     found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=promised, no_match_encoding=None)
-    return checked_encoding(found["encoding"] or "utf-8")
+    # It names no encoding for text that has a control character or a bad byte, and what follows ASCII may be UTF-8.
+    return "utf-8" if found["encoding"] in (None, "ascii") else checked_encoding(found["encoding"])
 
 
 def checked_encoding(name: str) -> str:

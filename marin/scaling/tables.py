@@ -75,7 +75,7 @@ def read_text(path: str, encoding: str | None = None) -> str:
         raise MarinError(f"{path} is over {MAX_TABLE_BYTES >> 20} MiB. Keep only the rows that hold evaluations.")
     chosen = checked_encoding(encoding) if encoding else encoding_of(content, SPREADSHEET)
     text = decoded(content, chosen, path, "Save it as 'CSV UTF-8' or as JSON Lines, or name its --encoding.")
-    if not encoding and chosen != "utf-8" and text.encode() != content:
+    if not encoding and chosen != "utf-8":
         print(f"Reading {path} as {chosen}. If it is in another encoding, give --encoding.", file=sys.stderr)
     return text
 

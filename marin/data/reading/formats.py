@@ -125,8 +125,8 @@ def _not_json(error: Exception, fatal: bool = False) -> BadRecord:
 def _json_values(text: TextIO, request: Request) -> Records:
     """The elements of an array, or values that follow one another, which Python's decoder takes from a moving buffer.
 
-    The streaming libraries do not read all that Python writes. ijson refuses NaN, and the compiled parsers of both
-    ijson and json-stream refuse half a surrogate pair. Neither can name a record's line, or bound its size.
+    No streaming library reads all that `json.dump` writes: ijson refuses NaN, and json-stream and python-rapidjson
+    refuse half a surrogate pair. So `json` does all the parsing, and this only passes over what lies between values.
     """
     buffer, position, line, in_array = "", 0, 1, False
     while True:
@@ -286,13 +286,16 @@ def parquet_batches(
     """
     # A categorical column stays encoded until its rows are taken, and every batch carries its whole dictionary.
     schema = file.schema_arrow
-    categorical = columns[0] in schema.names and pa.types.is_dictionary(schema.types[schema.names.index(columns[0])])
+    kinds = [field.type for field in schema if any(field.name in (name, name.partition(".")[0]) for name in columns)]
+    categorical = any(map(pa.types.is_dictionary, kinds))
+    if categorical and all(pa.types.is_dictionary(kind) or pa.types.is_primitive(kind) for kind in kinds):
+        most_rows = 1024
     for batch in file.iter_batches(1, [group], columns, use_threads=False):
         size = sum(
             column.get_total_buffer_size() for column in batch.columns if not pa.types.is_dictionary(column.type)
         )
         fitting = _BATCH_BYTES * batch.num_rows // max(size, 1)
-        file.reader.set_batch_size(max(1, min(fitting, 1024 if categorical else most_rows)))
+        file.reader.set_batch_size(max(1, min(fitting, most_rows)))
         if categorical:
             yield from (batch.slice(row, 1) for row in range(batch.num_rows))
         else:
@@ -307,7 +310,8 @@ def _text_records(content: Content, request: Request) -> Records:
     elif INVALID in text:
         yield text.count("\n", 0, text.index(INVALID)) + 1, _not_text(content.encoding)
     elif not request.encoding and is_garbled(text):
-        yield 1, BadRecord(f"as {content.encoding.upper()} it is full of control characters ({_NAME_THE_ENCODING})")
+        remedy = f"{_NAME_THE_ENCODING}, or {content.encoding} to keep them"
+        yield 1, BadRecord(f"as {content.encoding.upper()} it is full of control characters ({remedy})")
     else:
         yield 1, {request.fields[0]: text.replace("\r\n", "\n")}
 

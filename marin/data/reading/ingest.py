@@ -12,6 +12,7 @@ from typing import Any
 from upath import UPath
 
 from marin import Context, Lost, Preempted
+from marin.basics.delimited import may_be_several_rows
 from marin.basics.number_text import parse_score
 from marin.basics.text import without_lone_surrogates
 from marin.data.reading.formats import BadRecord, Request, missing_field
@@ -43,6 +44,7 @@ class _Tally:
     skipped: int = 0
     dropped: int = 0  # by the transform
     samples: list[Json] = field(default_factory=list)
+    joined: str | None = None  # where the first record is that could also be several rows
 
 
 def ingest(config: ReadConfig, ctx: Context) -> None:
@@ -84,6 +86,11 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
         raise MarinError(
             f"{files[0]}{' and the other files' if files[1:] else ''}: the source is empty, with no document in it "
             f"({total.empty} without text, {total.skipped} skipped). Check its `url` and `text_field`."
+        )
+    if joined := next((summary["joined"] for summary in results.values() if "joined" in summary), None):
+        ctx.warn(
+            f"{joined}: quotation marks make one record of several lines, which could also be rows of their own. "
+            "Set `quoted: false` if they are, or `quoted: true` if this is right."
         )
     dropped = {"dropped": total.dropped} if config.transform else {}
     write_stats(ctx.output, shards, empty=total.empty, skipped=total.skipped, skipped_samples=total.samples, **dropped)
@@ -161,8 +168,9 @@ def _read_pieces(task: tuple[ReadConfig, list[FilePiece]], folder: UPath) -> Jso
         shards = write_documents(folder, documents, config.shard_megabytes * MEGABYTE)
     except _WrongCutError:
         return {}
-    # Without a transform, a part has the same bytes in every release.
-    return {"shards": shards, **{key: x for key, x in vars(tally).items() if key != "dropped" or config.transform}}
+    # An ordinary part has the same bytes in every release.
+    wanted = {"dropped": config.transform, "joined": tally.joined}
+    return {"shards": shards, **{key: figure for key, figure in vars(tally).items() if wanted.get(key, True)}}
 
 
 def _documents(pieces: list[FilePiece], allowed: int, transform: Transform | None, tally: _Tally) -> Iterator[Document]:
@@ -173,6 +181,9 @@ def _documents(pieces: list[FilePiece], allowed: int, transform: Transform | Non
                 logged.add(how)
                 print(f"{piece.original} is {how}.")
             for line, record in records:
+                layout = None if tally.joined or isinstance(record, BadRecord) else request.layout
+                if layout and may_be_several_rows(record.values(), layout):
+                    tally.joined = f"{piece.original.name}, {piece.near_place(line, content.format)}"
                 if transform and not isinstance(record, BadRecord):
                     record = _transformed(record, transform, request)
                     if record is None:
@@ -194,10 +205,8 @@ def _skip_or_fail(bad: BadRecord, piece: FilePiece, kind: str | None, line: int,
     if bad.fatal or tally.skipped > allowed:
         remedy = "" if bad.fatal else f" Fix it, or let the source skip more with `max_bad_records` (now {allowed})."
         raise MarinError(f"{piece.original}, {piece.place(line, kind)}: {bad.problem}.{remedy}")
-    # Finding a line's number means reading up to it, so only the pieces near a file's start pay for samples.
     if len(tally.samples) < SKIPPED_SAMPLES:
-        near = piece.start < 256 * MEGABYTE or kind == "parquet"
-        place = piece.place(line, kind) if near else f"line {line} after byte {piece.start}"
+        place = piece.near_place(line, kind)
         tally.samples.append({"file": piece.original.name, "place": place, "problem": bad.problem})
 
 

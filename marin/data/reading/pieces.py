@@ -58,6 +58,11 @@ class FilePiece:
                 line += count_bytes(stream, b"\n", 0, line_start(stream, self.start))
         return f"line {line}"
 
+    def near_place(self, line: int, file_format: str | None) -> str:
+        """Finding a line's number means reading up to it, so a piece far into its file gives its offset instead."""
+        is_near = self.start < 256_000_000 or file_format == "parquet"
+        return self.place(line, file_format) if is_near else f"line {line} after byte {self.start}"
+
     def read(self, start: int) -> bytes:
         with self.file.open("rb") as stream:
             stream.seek(start)

@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import re
 import shutil
@@ -30,8 +31,11 @@ _LONGEST_ZSTD_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_m
 _ARCHIVES: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {
     "gzip": (rb"\x1f\x8b", gzip.open),
     "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda file: zstd.open(file, options=_LONGEST_ZSTD_WINDOW)),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-    "xz": (rb"\xfd7zXZ\x00|\x5d\x00\x00(\x80\x00|\x00[\x01-\x04])", lzma.open),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", lambda file: _streams_in(file, bz2.BZ2Decompressor)),
+    "xz": (
+        rb"\xfd7zXZ\x00|\x5d\x00\x00([\x04\x10\x20\x40\x80]\x00|\x00[\x01-\x04])",
+        lambda file: _streams_in(file, lzma.LZMADecompressor),
+    ),
 }
 _MAGIC_BYTES = 10
 _MOST_LAYERS = 2  # a server may compress an archive again
@@ -75,12 +79,11 @@ def open_content(
 ) -> Iterator[Content]:
     """Open a file of any kind. A `file_format` or `encoding` that is given is not questioned. Errors name `label`."""
     with open_stored(file, label) as stored, contextlib.ExitStack() as stack:
-        stream, packed, layers = stored, stored, list[str]()
+        stream, layers = stored, list[str]()
         head = stored.read(_MAGIC_BYTES)
         while len(layers) < _MOST_LAYERS and (archive := _archive_of(head)):
             layers.append(archive)
-            packed = _buffered(stream, None, head)
-            stream = stack.enter_context(_ARCHIVES[archive][1](packed))
+            stream = stack.enter_context(_ARCHIVES[archive][1](_buffered(stream, None, head)))
             head = stream.read(_MAGIC_BYTES)
         compression, named = " in ".join(reversed(layers)) or None, file_format or format_of(file.name)
         # A text could start with Parquet's four letters, but not with the byte that follows them.
@@ -104,9 +107,6 @@ def open_content(
             if not is_text or (named == "json" and not start.lstrip().startswith(("{", "["))):
                 raise OSError("it starts neither as an archive nor as what that should hold")
         yield content
-        # Python takes a damaged stream after the first of a bzip2 or xz file for trailing bytes, and ends there.
-        if layers and not stream.read(1) and packed.read(CHUNK_BYTES).strip(b"\0"):
-            raise OSError("the archive ends before the file does")
 
 
 def _archive_of(head: bytes) -> str | None:
@@ -170,6 +170,38 @@ class _Watched(io.RawIOBase):
         return True
 
     seekable = readable
+
+
+class _Streams(io.RawIOBase):
+    """The content of bzip2 or xz streams that follow one another.
+
+    `bz2.open` and `lzma.open` end in silence at a later stream that is damaged, and at the padding that xz allows.
+    """
+
+    def __init__(self, file: IO[bytes], decompressor: Callable[[], Any]) -> None:
+        self._file, self._new, self._current = file, decompressor, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data:
+            packed = b""
+            if self._current.eof:
+                chunks = itertools.chain([self._current.unused_data], iter(lambda: self._file.read(1 << 16), b""))
+                if not (packed := next(filter(None, (chunk.lstrip(b"\0\r\n") for chunk in chunks)), b"")):
+                    return 0
+                self._current = self._new()
+            elif self._current.needs_input and not (packed := self._file.read(1 << 16)):
+                raise EOFError("it ends within a stream")
+            data = self._current.decompress(packed, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _streams_in(file: IO[bytes], decompressor: Callable[[], Any]) -> IO[bytes]:
+    return io.BufferedReader(_Streams(file, decompressor))
 
 
 class _Window(io.RawIOBase):

@@ -16,7 +16,7 @@ from fsspec.implementations.memory import MemoryFile
 from upath import UPath
 
 from marin import MarinError, run_steps
-from marin.basics.text import HEAD_BYTES, encoding_of
+from marin.basics.text import HEAD_BYTES, SPREADSHEET, encoding_of
 from marin.data import Source, Task, load_data_file, read, read_stats
 from marin.data.reading.formats import Request, informed, open_parquet, parquet_batches, records_in
 from marin.data.reading.names import data_files
@@ -124,9 +124,22 @@ def test_a_large_file_under_a_misleading_name_loses_nothing(tmp_path, name, form
 
 @pytest.mark.parametrize("pack", [bz2.compress, lzma.compress, gzip.compress, zstandard.compress])
 def test_damage_at_the_start_of_a_later_stream_is_not_the_end_of_the_file(tmp_path, pack):
-    noise = random.Random(0).randbytes(200_000)
-    with pytest.raises(MarinError, match="damaged"):
-        texts_in(tmp_path / "a.jsonl.gz", pack(FORMS["jsonl"]) + b"?" + noise)
+    stream = pack(FORMS["jsonl"])
+    for rest in (b"?" + random.Random(0).randbytes(200_000), b"?" + stream[1:], stream[:-5]):
+        with pytest.raises(MarinError, match="damaged"):
+            texts_in(tmp_path / "a.jsonl.gz", stream + rest)
+
+
+@pytest.mark.parametrize("padding", [4, 200_000])
+def test_the_padding_between_streams_of_xz_is_not_the_end_of_the_file(tmp_path, padding):
+    stream = lzma.compress(FORMS["jsonl"] * 40_000, preset=0) + bytes(padding)
+    assert texts_in(tmp_path / "a.jsonl.xz", stream * 2) == [TEXT] * 80_000
+
+
+@pytest.mark.parametrize("preset", range(7))
+def test_the_older_lzma_format_is_known_at_any_level(tmp_path, preset):
+    packed = lzma.compress(FORMS["jsonl"], lzma.FORMAT_ALONE, preset=preset)
+    assert texts_in(tmp_path / "a.jsonl.xz", packed) == [TEXT]
 
 
 def test_a_pointer_of_git_lfs_is_named(tmp_path):
@@ -169,6 +182,14 @@ def test_a_parquet_batch_is_bounded_by_what_it_decodes_to(tmp_path, options):
     assert options["store_schema"] or len(batches) < 30, "short rows come many at a time"
 
 
+def test_a_categorical_column_does_not_lift_the_bound_of_the_text_beside_it(tmp_path):
+    columns = {"language": pa.array(["en"] * 201).dictionary_encode(), "text": ["short"] + ["a " * 100_000] * 200}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    with open_content(UPath(tmp_path / "a.parquet"), "it") as content:
+        batches = parquet_batches(open_parquet(content), 0, list(columns))
+        assert max(batch["text"].get_total_buffer_size() for batch in batches) < 7_000_000
+
+
 def test_a_nested_field_of_parquet_is_read_without_its_siblings(tmp_path):
     content = as_parquet([{"page": {"body": TEXT, "html": "<p>"}, "score": 1}])
     assert texts_of(read_file(tmp_path, "a.parquet", content, text_field="page.body", score_field="score")) == [TEXT]
@@ -181,6 +202,25 @@ def test_unicode_reads_in_any_script_or_is_refused_with_the_setting(tmp_path, en
         (got,) = texts_in(tmp_path / "a.txt", text.encode(encoding))
         assert got == text or (encoding.startswith("utf-16-") and "`encoding`" in got)
         assert texts_in(tmp_path / "a.txt", encoding=encoding.removesuffix("-sig")) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1เรือข้ามฟากออกจากท่าก่อนที่หมอกจะลง ไม่มีใครอยู่บนเรือ",
+        "1បានចាកចេញពីកំពង់ផែមុនពេលអ័ព្ទចុះ។ គ្មាននរណានៅទេ។",
+        "ကူးတို့သည် မြူမကျမီ ဆိပ်ကမ်းမှ ထွက်သွားသည်။",
+        "1प्रधानमंत्री ने कहा कि कोहरा आने से पहले नाव निकल गई",
+        "一艘渡船在起雾之前离开了港口。\n最后一个人也没有留下。\n",
+    ],
+)
+def test_unmarked_utf_16_gets_its_byte_order_when_its_first_word_is_long(tmp_path, text, encoding):
+    assert texts_in(tmp_path / "a.txt", text.encode(encoding)) == [text]
+
+
+def test_a_table_that_starts_in_ascii_is_not_taken_for_windows_1252():
+    assert encoding_of(b"id,text\n1,abc def\n" * 50, SPREADSHEET) == "utf-8"
 
 
 @pytest.mark.parametrize(("encoding", "index"), [("cp1252", 1), ("cp1251", 2), ("gbk", 7), ("shift-jis", 8)])

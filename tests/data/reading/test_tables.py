@@ -114,6 +114,34 @@ def test_rows_do_not_merge_unless_the_source_says_that_they_are_one(tmp_path, de
     assert len(texts_in(tmp_path, "a.csv", unquoted(texts, delimiter), quoted=True)) == 2
 
 
+@pytest.mark.parametrize("delimiter", ",;|")
+def test_rows_without_an_id_do_not_merge(tmp_path, delimiter):
+    rows = zip(["author", "Ann", "Bo", "Cy", "Di"], ["text", *SPEECH], strict=True)
+    (problem,) = texts_in(tmp_path, "a.csv", "".join(f"{author}{delimiter}{text}\n" for author, text in rows))
+    assert problem.startswith("2: a quotation mark joins it with the lines up to 4")
+
+
+def test_one_column_does_not_merge_where_a_bare_comma_shows_that_nothing_is_quoted(tmp_path):
+    (problem,) = texts_in(tmp_path, "a.csv", "\n".join(["text", *SPEECH, "Fog, then rain."]))
+    assert problem.startswith("2: a quotation mark joins it with the lines up to 4")
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "documents", "warns"),
+    [
+        ("\n".join(["text", *SPEECH]), {}, 2, True),
+        ('author,text\nAnn,"Go\nBo,now"\n', {}, 1, True),
+        ("\n".join(["text", *SPEECH]), {"quoted": True}, 2, False),
+        ("\n".join(["text", *SPEECH]), {"quoted": False}, 4, False),
+        ('text\n"line1\nline2"\n"Fog, then rain"\n', {}, 2, False),
+        ('author,text\nAnn,"Go\nnow"\n', {}, 1, False),
+    ],
+)
+def test_a_record_that_could_be_several_rows_gets_a_warning(tmp_path, content, settings, documents, warns):
+    assert len(texts_of(read_file(tmp_path, "a.csv", content, **settings))) == documents
+    assert ("Warning: a.csv, line 2: quotation marks make one record" in logs_in(tmp_path)) == warns
+
+
 def test_rows_that_would_merge_deep_in_a_cut_file_cannot_be_skipped(tmp_path):
     texts = prose(0, 120, (10, 30)) + SPEECH
     with pytest.raises(MarinError, match="line 122: a quotation mark joins"):
