@@ -187,6 +187,7 @@ _METADATA = re.compile(
       | lang(?:uage)? | locale | country | region
     ) | (?:.*_)?id_.*"""
 )
+_OPERATOR = re.compile(r"[\d)] ?[=*^<>\u00d7\u00f7] ?[-\d(]|[\d)] [-+/] [\d(]")
 _LONGEST_LABEL = 200
 
 
@@ -215,9 +216,9 @@ def _is_text(name: str, value: Any) -> bool:
 
 
 def _has_words(text: str) -> bool:
-    """Whether a value holds words. Numbers, dates and codes such as "q-17" have none."""
+    """Whether it is text to show. Numbers, dates and codes such as "q-17" are not, but a formula is."""
     is_code = re.fullmatch(r"[\w:./-]+", text, re.ASCII) and re.search(r"\d", text)
-    return not is_code and any(map(str.isalpha, text))
+    return not is_code and (any(map(str.isalpha, text)) or _OPERATOR.search(text) is not None)
 
 
 def _is_prose(value: Any) -> bool:

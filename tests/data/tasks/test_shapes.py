@@ -157,6 +157,7 @@ def test_a_tasks_answers_settle_what_each_of_them_means(tmp_path, choices, answe
             "its 'answer' is a wo",
         ),
         ({"question": "How many?", "answer": "6", "solution": "Add them."}, "its 'solution' is a worked solution"),
+        ({"question": "How many?", "answer": "14", "sum": "2 + 3 * 4"}, "the model would not see its 'sum'"),
         ({"problem": "How many?", "solution": r"\boxed{6}"}, "its 'solution' is a worked solution"),
     ],
 )
