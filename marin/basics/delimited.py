@@ -77,8 +77,10 @@ def find_layout(
             below = widths.total()
             divides = len(cells) > 1 and (not position or 2 * (below - widths[1]) > below)
             fit = widths[len(cells)] / below if below > 1 or not position else 0
-            ties = (len(cells), len(cells) == 1 and mark == usual, -order)
-            if len(cells) == 1 or divides:
+            # One column with bare commas may come from a spreadsheet that writes semicolons.
+            is_lone = len(cells) == 1
+            ties = (len(cells), is_lone and mark == usual, is_lone and mark == ";", -order)
+            if is_lone or divides:
                 ranked.append(
                     ((names_in(cells), divides, round(fit, 1), line + 1 in rows, -line, fit, *ties), mark, line)
                 )
@@ -243,7 +245,7 @@ def _as_rows(lines: list[str], layout: Layout) -> list[list[str]]:
 
 def _are_rows(lines: list[str], layout: Layout) -> bool:
     """Whether the lines of one quoted row look more like rows of the table than like the lines of a text."""
-    if len(layout.header) == 1 and layout.delimiter == ",":
+    if len(layout.header) == 1 and layout.delimiter in ",;":
         return False  # any line fits one column, and this is how every writer of CSV saves a text of several lines
     if not (rows := _as_rows(lines, layout)):
         return False

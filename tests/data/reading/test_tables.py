@@ -79,6 +79,7 @@ def test_titles_above_the_header_are_passed_over(tmp_path, above):
         ("a.tsv", "text\nFog, then rain; sun\nCalm,\n", ["Fog, then rain; sun", "Calm,"]),
         ("a.csv", 'text\nFog, then rain\n"Wind; sun"\nCalm,\n', ["Fog, then rain", "Wind; sun", "Calm,"]),
         ("a.csv", 'text\n"Fog, then\nrain"\nWind; sun\n', ["Fog, then\nrain", "Wind; sun"]),
+        ("a.csv", 'text\nFog, then rain\n"Two\nlines"\n', ["Fog, then rain", "Two\nlines"]),
         ("a.csv", "My corpus\ntext\nFog\n", ["Fog"]),
         ("a.csv", "id\ttext\n1\tFog, rain\n", ["Fog, rain"]),
         ("a.tsv", "A title\nid,text\n1,Fog\n", ["Fog"]),
@@ -121,8 +122,8 @@ def test_rows_without_an_id_do_not_merge(tmp_path, delimiter):
     assert problem.startswith("2: a quotation mark joins it with the lines up to 4")
 
 
-def test_one_column_does_not_merge_where_a_bare_comma_shows_that_nothing_is_quoted(tmp_path):
-    (problem,) = texts_in(tmp_path, "a.csv", "\n".join(["text", *SPEECH, "Fog, then rain."]))
+def test_one_column_does_not_merge_where_bare_delimiters_show_that_nothing_is_quoted(tmp_path):
+    (problem,) = texts_in(tmp_path, "a.csv", "\n".join(["text", *SPEECH, "Fog, then rain; sun."]))
     assert problem.startswith("2: a quotation mark joins it with the lines up to 4")
 
 
