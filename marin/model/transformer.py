@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -216,8 +216,9 @@ def _forward(
     is_global = jnp.array([config.is_global(index) for index in range(config.layers)])
     # Unrolled, a few layers compile as fast as a loop does and need not copy their activations into stacks.
     unroll = config.layers <= _MOST_UNROLLED_LAYERS and not kernels.recompute
-    each_layers: Any = (shards.blocks, sinks, jnp.arange(config.layers), is_global, shards.bias)
-    x, (routing, by_layer) = jax.lax.scan(recomputed(layer, kernels), x, each_layers, unroll=unroll)
+    each_layers = (shards.blocks, sinks, jnp.arange(config.layers), is_global, shards.bias)
+    x, reports = jax.lax.scan(recomputed(layer, kernels), x, each_layers, unroll=unroll)
+    routing, by_layer = reports
     terms = {
         role: {name: term.sum(axis=0) if name == LOSS else term.mean(axis=0) for name, term in each.items()}
         for role, each in by_layer.items()
