@@ -22,4 +22,4 @@ def pretend_to_run_on(device_kind: str, compute_capability: str) -> None:
     """
     device = SimpleNamespace(platform="gpu", device_kind=device_kind, compute_capability=compute_capability)
     jax.default_backend = lambda: "gpu"
-    jax.devices = lambda *_: [device]  # type: ignore[assignment]
+    jax.devices = lambda *_: [device]

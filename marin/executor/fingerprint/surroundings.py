@@ -108,9 +108,9 @@ def _remarks_read_by(code: ast.AST) -> list[str]:
     # A decorator that copies `__doc__` to its wrapper does nothing with it.
     read = {node.attr for node in attributes} - {node.attr for node in attributes if type(node.ctx) is not ast.Load}
     used = words(nodes)
-    annotations = "__annotations__" in read or used & {"get_annotations", "get_type_hints"}
+    annotations = "__annotations__" in read or not used.isdisjoint({"get_annotations", "get_type_hints"})
     annotations = annotations or ("fields" in used and "type" in read) or ("signature" in used and "annotation" in read)
-    return ["docstrings"] * ("__doc__" in read or "getdoc" in used) + ["annotations"] * bool(annotations)
+    return ["docstrings"] * ("__doc__" in read or "getdoc" in used) + ["annotations"] * annotations
 
 
 def _statements_of(reader: CodeReader, kind: type) -> list[ast.ClassDef]:

@@ -143,14 +143,14 @@ def altered_values(nodes: Iterable[ast.AST]) -> set[str]:
             ):
                 assigned.setdefault(name, []).append(value)
     found = set()
-    for owner in owners:
-        if isinstance(owner, ast.Name):
-            owners += assigned.pop(owner.id, [])
-        elif isinstance(owner, ast.Call):
-            found.add(called_name(owner))
-        elif isinstance(owner, ast.Attribute | ast.Subscript):
-            owners.append(owner.value)
-            found |= {owner.attr} if isinstance(owner, ast.Attribute) else set()
+    for altered in owners:
+        if isinstance(altered, ast.Name):
+            owners += assigned.pop(altered.id, [])
+        elif isinstance(altered, ast.Call):
+            found.add(called_name(altered))
+        elif isinstance(altered, ast.Attribute | ast.Subscript):
+            owners.append(altered.value)
+            found |= {altered.attr} if isinstance(altered, ast.Attribute) else set()
     return found
 
 

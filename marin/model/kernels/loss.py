@@ -1,5 +1,7 @@
 """The output head's loss for each of one device's tokens."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +20,8 @@ LOSS_BLOCK = 4096
 def head_losses(hidden: Array, head: Array, targets: Array, z_loss: float, kernels: Kernels) -> tuple[Array, Array]:
     """The cross-entropy with z-loss, to differentiate, and without it, to report. Both have the shape of `targets`."""
     rows, labels = hidden.reshape(-1, hidden.shape[-1]), targets.ravel()
-    cross_entropy, normalizer = {"plain": _plain, "fused": _fused, "whole": _whole}[kernels.loss](rows, head, labels)
+    by_name: dict[str, Callable[..., tuple[Array, Array]]] = {"plain": _plain, "fused": _fused, "whole": _whole}
+    cross_entropy, normalizer = by_name[kernels.loss](rows, head, labels)
     loss = cross_entropy + z_loss * normalizer**2
     return loss.reshape(targets.shape), cross_entropy.reshape(targets.shape)
 
