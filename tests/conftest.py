@@ -12,8 +12,13 @@ LONGEST_FILES = ("experiments/test_hero_535b.py", "train/test_cluster.py", "trai
 
 
 def pytest_configure():
-    """A shell starts a background job with Ctrl-C ignored, and the drivers that tests interrupt would inherit that."""
+    # A shell starts a background job with Ctrl-C ignored, and the drivers that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # XLA reads these once, perhaps as a test's module is imported, and must round here as it does in subprocesses.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    # Tests compile far more than they compute.
+    quickly = "backend_optimization_level=0", "llvm_disable_expensive_passes=true", "cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in quickly))
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -39,13 +44,9 @@ def _private_environment(shared_folder):
     for name in [name for name in os.environ if name.startswith(("MARIN_PREFIX", "RAY_ADDRESS", "WANDB_"))]:
         del os.environ[name]
     os.environ["NETRC"] = str(shared_folder / "no-netrc")
-    os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["MARIN_PREFLIGHT"] = "formula"  # the same with or without the CUDA packages
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared_folder / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # Tests compile far more than they compute.
-    quickly = "backend_optimization_level=0", "llvm_disable_expensive_passes=true", "cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in quickly))
 
 
 @pytest.fixture(scope="session")
