@@ -3,7 +3,7 @@
 from marin.model.config import ModelConfig, recipe_shape
 from marin.model.kernels import Kernels
 from marin.model.levanter.declared import LevanterModel, levanter_model
-from marin.model.optimizer_config import AdamW, Optimizer, OptimizerConfig, recipe_optimizer
+from marin.model.optimizers.optimizer_config import AdamW, Optimizer, OptimizerConfig, recipe_optimizer
 from marin.model.parts import Head, Layer, Objective, Output, Part, Router, Weight
 
 __all__ = [

@@ -16,8 +16,8 @@ from marin.basics.numeric import six_digits
 from marin.errors import MarinError
 from marin.executor.options import suggestion
 from marin.model import LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig, recipe_shape
-from marin.model.optimizer_config import sized_optimizer
-from marin.model.schedules import Linear, Schedule
+from marin.model.optimizers.optimizer_config import sized_optimizer
+from marin.model.optimizers.schedules import Linear, Schedule
 from marin.scaling.vocabulary import head_share, vocabulary_warning
 from marin.train import Operation, RunSpec
 from marin.train.config import EVALUATIONS, training_flops

@@ -1,6 +1,6 @@
 """Runs and their phases, forks and cooldowns, and the models that they make."""
 
-from marin.model.schedules import WSD, Cosine, Linear
+from marin.model.optimizers.schedules import WSD, Cosine, Linear
 from marin.train.averages import average
 from marin.train.cards import Card, card_named
 from marin.train.config import BatchRamp, Checkpoints, Operation, RunSpec, Tracking

@@ -13,8 +13,8 @@ from marin.basics.numeric import is_count, is_number
 from marin.data import Mixture
 from marin.errors import MarinError
 from marin.model import AdamW, Kernels, LevanterModel, ModelConfig, Objective, Optimizer, OptimizerConfig
+from marin.model.optimizers.schedules import Cooling, Linear, Schedule, check_schedule
 from marin.model.parts import check_statements
-from marin.model.schedules import Cooling, Linear, Schedule, check_schedule
 from marin.train.cards import card_named
 
 EVALUATIONS = 20

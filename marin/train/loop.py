@@ -17,7 +17,7 @@ from marin.data.mixing.dataset import open_training_data
 from marin.data.stored.token_cache import read_token_documents
 from marin.errors import MarinError
 from marin.model.network import Network
-from marin.model.schedules import Cooling, Linear
+from marin.model.optimizers.schedules import Cooling, Linear
 from marin.train.checkpoints.state import Checkpointer, first_state, load_state, tracking_id_of
 from marin.train.config import SLOW_SECONDS, TrainConfig, sequences_of, shuffle_seed
 from marin.train.devices import join_ranks, model_mesh, on_any_rank

@@ -17,7 +17,7 @@ from marin.executor.planning.copies import same_data
 from marin.executor.planning.corrections import corrected
 from marin.model import AdamW, OptimizerConfig
 from marin.model.config import check_overrides
-from marin.model.schedules import Cooling, Course
+from marin.model.optimizers.schedules import Cooling, Course
 from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, tokenizer_of
 from marin.train.models import ModelLike, checkpoint, config_of, is_training, model_of, weight_differences
 

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from marin.model.balancing import Totals
 from marin.model.losses import with_objective
 from marin.model.network import Network, create_network
-from marin.model.run_optimizer import RunOptimizer
+from marin.model.optimizers.run_optimizer import RunOptimizer
 from marin.model.sharding import BATCH
 from marin.train.config import RunSpec, count_microbatches
 

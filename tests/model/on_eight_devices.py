@@ -12,7 +12,7 @@ import optax
 from toys import Mixing, Pooling, SecondToken, Tilted, by_name, jit, loss_and_gradients, scrambled, toy_batch, toy_shape
 
 from marin.model import Kernels, Optimizer, OptimizerConfig, parameters
-from marin.model.run_optimizer import RunOptimizer, parameter_groups
+from marin.model.optimizers.run_optimizer import RunOptimizer, parameter_groups
 from marin.model.sharding import build_mesh, parameter_specs
 
 CONFIG = toy_shape()  # with 6 experts, a domain of four is 2 x 2

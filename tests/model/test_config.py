@@ -8,7 +8,7 @@ import pytest
 from marin.errors import MarinError
 from marin.model import AdamW, Kernels, ModelConfig, Optimizer, OptimizerConfig, recipe_optimizer, recipe_shape
 from marin.model.kernels import block_pieces
-from marin.model.optimizer_config import sized_optimizer
+from marin.model.optimizers.optimizer_config import sized_optimizer
 
 RUN = dict(tokens=10**9, batch_tokens=4096, width=768)
 

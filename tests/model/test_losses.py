@@ -12,8 +12,8 @@ import pytest
 from marin import MarinError
 from marin.model import AdamW, Kernels, Objective, Output, Router, levanter_model
 from marin.model.losses import RunningHead
+from marin.model.optimizers.run_optimizer import parameter_groups
 from marin.model.part_checks import check_parts
-from marin.model.run_optimizer import parameter_groups
 from marin.model.sharding import abstract_mesh
 from marin.train import RunSpec
 from marin.train.sizing.formula import fitted, footprint

@@ -13,9 +13,9 @@ import pytest
 from marin import ExecutorStep, MarinError, run_steps
 from marin.model import Kernels, Part, Weight, recipe_shape
 from marin.model.memory import activation_bytes
+from marin.model.optimizers.run_optimizer import parameter_groups
 from marin.model.part_checks import check_parts
 from marin.model.part_layers import RunningLayer
-from marin.model.run_optimizer import parameter_groups
 from marin.model.transformer import Transformer
 from marin.train import Operation
 from marin.train.devices import model_mesh

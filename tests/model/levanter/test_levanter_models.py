@@ -17,7 +17,7 @@ from marin.model import Kernels, LevanterModel, levanter_model
 from marin.model.levanter.hf_config import from_hf_config, hf_config
 from marin.model.levanter.hf_weights import load_open_weights
 from marin.model.network import create_network
-from marin.model.run_optimizer import parameter_groups
+from marin.model.optimizers.run_optimizer import parameter_groups
 from marin.model.sharding import abstract_mesh, build_mesh
 from marin.train import open_model
 from tests.model.open_folders import packed_logits, random_tensors, write_model

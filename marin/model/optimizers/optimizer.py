@@ -13,8 +13,8 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from marin.model.optimizer_config import OptimizerConfig
-from marin.model.packing import Packs, pack, unpack
+from marin.model.optimizers.optimizer_config import OptimizerConfig
+from marin.model.optimizers.packing import Packs, pack, unpack
 from marin.model.parameters import Group
 from marin.model.sharding import DOMAIN, EXPERT, device_count, place, rows_over, split_axes
 from marin.model.transformer import Transformer

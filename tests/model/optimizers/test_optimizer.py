@@ -8,7 +8,7 @@ import pytest
 
 from marin import MarinError
 from marin.model import AdamW, Optimizer, OptimizerConfig
-from marin.model.run_optimizer import RunOptimizer, parameter_groups
+from marin.model.optimizers.run_optimizer import RunOptimizer, parameter_groups
 from tests.model.toys import by_name, jit, scrambled, toy_shape
 
 # isort: split

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from marin.basics.numeric import is_number
 from marin.errors import MarinError
-from marin.model.optimizer_config import Optimizer
+from marin.model.optimizers.optimizer_config import Optimizer
 
 
 @dataclass(frozen=True)

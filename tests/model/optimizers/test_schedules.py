@@ -12,8 +12,8 @@ import pytest
 
 from marin import MarinError
 from marin.model import AdamW, Optimizer
-from marin.model.run_optimizer import RunOptimizer
-from marin.model.schedules import WSD, Cooling, Cosine, Course, Linear, check_schedule
+from marin.model.optimizers.run_optimizer import RunOptimizer
+from marin.model.optimizers.schedules import WSD, Cooling, Cosine, Course, Linear, check_schedule
 
 OPTIMIZER = AdamW(lr=2.0, warmup=0.1, final_ratio=0.2)
 

@@ -14,12 +14,12 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from marin.errors import MarinError
-from marin.model.applied_rate import applied_rate
-from marin.model.optimizer import build_optimizer, gradient_norm
-from marin.model.optimizer_config import AdamW, Optimizer, OptimizerConfig
+from marin.model.optimizers.applied_rate import applied_rate
+from marin.model.optimizers.optimizer import build_optimizer, gradient_norm
+from marin.model.optimizers.optimizer_config import AdamW, Optimizer, OptimizerConfig
+from marin.model.optimizers.schedules import Course, Linear, Schedule
 from marin.model.parameters import Group, list_parameters
 from marin.model.parts import require_comparable
-from marin.model.schedules import Course, Linear, Schedule
 from marin.model.transformer import Transformer
 
 # These fields are inputs of the compiled step, so that runs that differ in them share it. A user's class, a subclass
