@@ -27,7 +27,7 @@ from marin.data.reading.formats import (
     records_in,
 )
 from marin.data.reading.names import ending_of
-from marin.data.reading.streams import CHUNK_BYTES, Content, open_content
+from marin.data.reading.streams import CHUNK_BYTES, FileContent, open_content
 
 ROWS, LINES = 25, 500
 CELL_CHARACTERS, WHOLE_CHARACTERS = 1000, 1_000_000
@@ -77,7 +77,7 @@ def view_file(file: UPath, window: PageWindow) -> Shown:
     return shown | {"encoding": content.encoding} if is_unusual else shown
 
 
-def _decoded(content: Content, ending: str, window: PageWindow) -> Shown | None:
+def _decoded(content: FileContent, ending: str, window: PageWindow) -> Shown | None:
     """The view of a file that is text, or None for JSON that is too large to indent, and is then shown as records."""
     if content.format == "csv":
         return _csv(content, ending, window)
@@ -91,7 +91,7 @@ def _decoded(content: Content, ending: str, window: PageWindow) -> Shown | None:
     return _json(data.decode(content.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK), window)
 
 
-def _has_a_value_a_line(content: Content) -> bool:
+def _has_a_value_a_line(content: FileContent) -> bool:
     """Whether the first line is a whole JSON value, and more follows."""
     first, _, rest = content.start(CHUNK_BYTES).lstrip().partition("\n")
     try:
@@ -127,7 +127,7 @@ def _lines(text: IO[str], line: str) -> Iterator[str]:
             yield line
 
 
-def _json_rows(content: Content) -> Iterator[tuple[int, Row]]:
+def _json_rows(content: FileContent) -> Iterator[tuple[int, Row]]:
     request: Request = _Request(("value",), RECORD_BYTES)
     if not _has_a_value_a_line(content):  # if it has, a line that is an array is one row
         request = informed(request, content, "")
@@ -137,7 +137,7 @@ def _json_rows(content: Content) -> Iterator[tuple[int, Row]]:
         yield number, record if isinstance(record, dict) else {"value": record}
 
 
-def _csv(content: Content, ending: str, window: PageWindow) -> Shown:
+def _csv(content: FileContent, ending: str, window: PageWindow) -> Shown:
     head = content.start(CHUNK_BYTES)
     layout = find_layout(head, is_tsv=ending == ".tsv", header_within=HEADER_SEARCH_LINES)
     if layout is None:
@@ -158,7 +158,7 @@ def _csv_rows(text: IO[str], layout: Layout) -> Iterator[Row]:
         yield {"(unreadable)": f"Line {error.line:,}: {error.problem}. Download the file to see the rest."}
 
 
-def _parquet(content: Content, window: PageWindow) -> Shown:
+def _parquet(content: FileContent, window: PageWindow) -> Shown:
     file = open_parquet(content)
 
     def rows() -> Iterator[tuple[int, Row]]:

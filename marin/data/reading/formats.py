@@ -24,7 +24,7 @@ from marin.basics.delimited import (
 from marin.basics.number_text import decimal_mark_of
 from marin.basics.text import BYTE_ORDER_MARK, INVALID
 from marin.data.reading.names import ending_of, unknown_format
-from marin.data.reading.streams import CHUNK_BYTES, Content, is_garbled
+from marin.data.reading.streams import CHUNK_BYTES, FileContent, is_garbled
 from marin.data.tasks.shapes import shape_of
 from marin.errors import MarinError
 
@@ -73,7 +73,7 @@ class Request:
 type Records = Iterator[tuple[int, Any]]
 
 
-def informed(request: Request, content: Content, name: str) -> Request:
+def informed(request: Request, content: FileContent, name: str) -> Request:
     """The request, with what the start of the file called `name` says about its records."""
     if content.format is None:
         raise unknown_format(name)
@@ -83,7 +83,7 @@ def informed(request: Request, content: Content, name: str) -> Request:
     return _informed_of_table(request, content, name) if content.format == "csv" else request
 
 
-def records_in(content: Content, request: Request) -> Records:
+def records_in(content: FileContent, request: Request) -> Records:
     """Each record or `BadRecord` with its line, or its row in Parquet. The request has been `informed`."""
     if content.format == "json":
         return (_json_lines if request.json_lines else _json_values)(content.text(None), request)
@@ -170,7 +170,7 @@ def _unparsed(error: Exception, buffer: str, position: int, line: int, request: 
     return line + buffer.count("\n", position, error.pos), _not_json(error, fatal=True)
 
 
-def _informed_of_table(request: Request, content: Content, name: str) -> Request:
+def _informed_of_table(request: Request, content: FileContent, name: str) -> Request:
     wanted, head = {field.casefold(): field for field in request.fields}, content.start(_SAMPLE_BYTES)
 
     def field_of(heading: str) -> str | None:
@@ -212,7 +212,7 @@ def _is_headless(header: tuple[str, ...], rows: list[dict[str, str]], field: str
     return header[0].isdigit() or (recurs and any(cell.isdigit() or cell.endswith(".") for cell in header))
 
 
-def _csv_records(content: Content, request: Request) -> Records:
+def _csv_records(content: FileContent, request: Request) -> Records:
     if request.layout is None:
         return
     layout, header, text = request.layout, request.layout.header, content.text("")
@@ -250,7 +250,7 @@ def _repeats_header(row: list[str], names: list[str]) -> bool:
     return all(cell.strip(_BLANK + '"').casefold() == name for cell, name in zip(row, names, strict=True))
 
 
-def _parquet_records(content: Content, request: Request) -> Records:
+def _parquet_records(content: FileContent, request: Request) -> Records:
     """The rows of a Parquet file, numbered from its start. Without `fields`, every column is read."""
     file = open_parquet(content)
     names, leaves = file.schema_arrow.names, {file.schema.column(i).path for i in range(len(file.schema))}
@@ -272,7 +272,7 @@ def _parquet_records(content: Content, request: Request) -> Records:
         first_row += group.num_rows
 
 
-def open_parquet(content: Content) -> pq.ParquetFile:
+def open_parquet(content: FileContent) -> pq.ParquetFile:
     return pq.ParquetFile(content.stream, buffer_size=CHUNK_BYTES, pre_buffer=False)
 
 
@@ -302,7 +302,7 @@ def parquet_batches(
             yield batch
 
 
-def _text_records(content: Content, request: Request) -> Records:
+def _text_records(content: FileContent, request: Request) -> Records:
     """A text file is one document."""
     text = content.text("").read(request.max_bytes + 2).removeprefix(BYTE_ORDER_MARK)
     if len(text) > request.max_bytes:

@@ -20,7 +20,7 @@ from marin.data.reading.names import compression_of, format_of
 from marin.data.reading.streams import (
     CHUNK_BYTES,
     PARQUET_MAGIC,
-    Content,
+    FileContent,
     count_bytes,
     framed,
     line_start,
@@ -70,7 +70,7 @@ class FilePiece:
 
 
 @contextlib.contextmanager
-def open_piece(piece: FilePiece) -> Iterator[tuple[Content, Request, Records]]:
+def open_piece(piece: FilePiece) -> Iterator[tuple[FileContent, Request, Records]]:
     """What the piece's file turns out to be, and the piece's records."""
     name, request = str(piece.original), piece.request
     if piece.end is not None:
@@ -80,21 +80,21 @@ def open_piece(piece: FilePiece) -> Iterator[tuple[Content, Request, Records]]:
                 yield content, request, records_in(content, request)
                 return
             if piece.start:  # the file only has the name of Parquet, so its first piece reads it all
-                yield Content(stream, None), request, iter(())
+                yield FileContent(stream, None), request, iter(())
                 return
     with open_content(piece.file, name, piece.format, request.encoding) as content:
         request = informed(request, content, name)
         yield content, request, records_in(content, request)
 
 
-def _range_of(piece: FilePiece, stream: IO[bytes]) -> Content | None:
+def _range_of(piece: FilePiece, stream: IO[bytes]) -> FileContent | None:
     start, end = piece.start, piece.end or 0
     if not piece.plain:
         stream.seek(max(0, piece.size - len(PARQUET_MAGIC)))
-        return Content(stream, "parquet") if stream.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC else None
+        return FileContent(stream, "parquet") if stream.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC else None
     if not piece.frame:
         start, end = line_start(stream, start), line_start(stream, end)
-    return Content(framed(stream, start, end, *piece.frame or ()), piece.format)
+    return FileContent(framed(stream, start, end, *piece.frame or ()), piece.format)
 
 
 def surveyed(piece: FilePiece, shard_bytes: int, *, is_large: bool) -> FilePiece:
@@ -125,7 +125,7 @@ def _is_unpacked_when_served(file: UPath) -> bool:
     return file.protocol in ("gs", "gcs") and file.fs.info(file.path).get("contentEncoding") == "gzip"
 
 
-def described(content: Content, request: Request) -> str:
+def described(content: FileContent, request: Request) -> str:
     """What was decided about a file, for the step's log."""
     return ", ".join(
         map(str, filter(None, (content, request.layout, request.decimal_mark == "," and "decimal commas")))

@@ -45,7 +45,7 @@ _CONTROL = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f]")  # all but those that ter
 
 
 @dataclass(frozen=True)
-class Content:
+class FileContent:
     """An open file, decompressed. `stream` is at its start, and `head` is a copy of up to a megabyte from there."""
 
     stream: IO[bytes]
@@ -76,7 +76,7 @@ def is_garbled(text: str) -> bool:
 @contextlib.contextmanager
 def open_content(
     file: UPath, label: str, file_format: str | None = None, encoding: str | None = None
-) -> Iterator[Content]:
+) -> Iterator[FileContent]:
     """Open a file of any kind. A `file_format` or `encoding` that is given is not questioned. Errors name `label`."""
     with open_stored(file, label) as stored, contextlib.ExitStack() as stack:
         stream, layers = stored, list[str]()
@@ -92,14 +92,14 @@ def open_content(
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(_buffered(stream, None, head), copy)
                 stream = copy
-            yield Content(stream, "parquet", compression=compression)
+            yield FileContent(stream, "parquet", compression=compression)
             return
         head += stream.read(CHUNK_BYTES - len(head))
         encoding = encoding or encoding_of(head[:HEAD_BYTES])
-        content = Content(_buffered(stream, None, head), named, head, compression, encoding)
+        content = FileContent(_buffered(stream, None, head), named, head, compression, encoding)
         start = _checked_start(content, label)
         if not file_format and named != "text" and _JSON_RECORDS.match(start):
-            content = Content(content.stream, "json", head, compression, encoding)
+            content = FileContent(content.stream, "json", head, compression, encoding)
         elif named == "parquet":
             raise OSError("it does not start as Parquet does")
         elif compression_of(file.name) and not layers:  # a browser unpacks a download, and keeps its name
@@ -113,7 +113,7 @@ def _archive_of(head: bytes) -> str | None:
     return next((name for name, (magic, _) in _ARCHIVES.items() if re.match(magic, head)), None)
 
 
-def _checked_start(content: Content, label: str) -> str:
+def _checked_start(content: FileContent, label: str) -> str:
     if content.head.startswith(b"version https://git-lfs."):
         raise MarinError(f"{label} is Git LFS's pointer to a file, and not the file. Run `git lfs pull`.")
     try:  # without a byte-order mark, this is the only decoder that refuses to guess

@@ -12,7 +12,7 @@ from upath import UPath
 from marin.basics.delimited import find_layout
 from marin.data.reading.formats import BadRecord, Request, informed, records_in
 from marin.data.reading.names import TASK_FORMATS, data_files
-from marin.data.reading.streams import Content, open_content
+from marin.data.reading.streams import FileContent, open_content
 from marin.data.tasks.fields import READINGS
 from marin.data.tasks.items import BadItemError, Item, Record
 from marin.data.tasks.shapes import (
@@ -137,7 +137,7 @@ def holds_task(url: str, file_format: str | None, encoding: str | None) -> bool:
     return False
 
 
-def _is_table_of_questions(content: Content) -> bool:
+def _is_table_of_questions(content: FileContent) -> bool:
     """Whether it is like MMLU's original tables: no header, and rows of a question, four choices and a letter."""
     layout = find_layout(content.start(1 << 18), is_tsv=False, header_within=1)
     row = layout.header if layout else ()
@@ -151,7 +151,7 @@ def _records(file: UPath, file_format: str | None, encoding: str | None) -> Iter
         yield from ((f"{unit} {number}", record) for number, record in _task_records(content, file))
 
 
-def _task_records(content: Content, file: UPath) -> Iterator[tuple[int, Any]]:
+def _task_records(content: FileContent, file: UPath) -> Iterator[tuple[int, Any]]:
     if content.format not in (None, *TASK_FORMATS):
         raise MarinError(
             f"{file} is {content.format}, and a task must be JSON Lines or Parquet. Use the data set's Parquet files, "

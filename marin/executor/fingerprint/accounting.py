@@ -13,7 +13,7 @@ from marin.errors import MarinError
 from marin.executor.config.hashing import hash_json
 from marin.executor.fingerprint.effects import Effects, TopLevel
 from marin.executor.fingerprint.graph import CodePiece, CodeReader, Examined
-from marin.executor.fingerprint.modules import Source
+from marin.executor.fingerprint.modules import SourceFile
 from marin.executor.fingerprint.static import Statement
 from marin.executor.fingerprint.syntax import ANY_NAME, Definition, bound_names, uses_of
 from marin.executor.fingerprint.values import StateReader, TooLargeError, ValueReader
@@ -24,12 +24,12 @@ _WATCHED_MEGABYTES = 16  # state that is in no key must not slow a plan
 _first_states: dict[Hashable, tuple[dict, str]] = {}
 
 
-class Origin(NamedTuple):
+class GlobalOrigin(NamedTuple):
     """A global, and the top-level statements that made it. The fingerprint counts those in place of its state."""
 
     namespace: dict[str, Any]
     name: str
-    source: Source
+    source: SourceFile
     statements: list[ast.stmt]
 
 
@@ -57,7 +57,7 @@ def watched_state(values: ValueReader, value: Any) -> str | None:
 
 
 def account_for(
-    reader: CodeReader, found: Examined, values: ValueReader, value: Any, what: str, origin: Origin | None = None
+    reader: CodeReader, found: Examined, values: ValueReader, value: Any, what: str, origin: GlobalOrigin | None = None
 ) -> Examined:
     """Add to `found` whatever `values` left out when it described `value`. `what` names the value in a refusal."""
     reader.rewinders |= values.rewinders
@@ -86,13 +86,13 @@ def account_for(
     return found
 
 
-def changed_in_this_process(namespace: dict[str, Any], name: str, source: Source, state: str | None) -> bool:
+def changed_in_this_process(namespace: dict[str, Any], name: str, source: SourceFile, state: str | None) -> bool:
     """Whether a global's state differs from what an earlier plan saw. A notebook can change it in any cell."""
     key = id(namespace), name, source.content_hash
     return state is not None and _first_states.setdefault(key, (namespace, state))[1] != state
 
 
-def _unaccounted(reader: CodeReader, origin: Origin) -> list[TopLevel]:
+def _unaccounted(reader: CodeReader, origin: GlobalOrigin) -> list[TopLevel]:
     """Statements that have run, and may have given a global some state that its own statements do not show."""
     run = reader.shared(Effects).so_far
     value = origin.namespace.get(origin.name)
@@ -109,7 +109,7 @@ def _unaccounted(reader: CodeReader, origin: Origin) -> list[TopLevel]:
     ]
 
 
-def _made_lost_values(origin: Origin, run: list[ast.stmt]) -> set[ast.stmt]:
+def _made_lost_values(origin: GlobalOrigin, run: list[ast.stmt]) -> set[ast.stmt]:
     """The statements behind the names that a global was made from, where those hold something else by now."""
     found: set[ast.stmt] = set()
     for maker in (each for each in origin.statements if not isinstance(each, Definition)):

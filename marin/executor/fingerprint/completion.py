@@ -16,7 +16,7 @@ from typing import Any
 from marin.executor.config.hashing import canonical_json
 from marin.executor.fingerprint.accounting import changed_in_this_process, read_state, watched_state
 from marin.executor.fingerprint.effects import LIBRARY, Effects, Place, TopLevel
-from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Fingerprint, Library, Lookup
+from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Fingerprint, Library, NameLookup
 from marin.executor.fingerprint.live import Class, Members, Module, all_globals, value_reader
 from marin.executor.fingerprint.lookups import (
     ANY_TEXT,
@@ -26,7 +26,7 @@ from marin.executor.fingerprint.lookups import (
     modules_named,
     modules_spelled_with,
 )
-from marin.executor.fingerprint.modules import Source, is_user_class, is_user_file
+from marin.executor.fingerprint.modules import SourceFile, is_user_class, is_user_file
 from marin.executor.fingerprint.static import SourceResolver, Statement, Written
 from marin.executor.fingerprint.surroundings import surroundings
 from marin.executor.fingerprint.syntax import ANY_NAME, Definition, Import, syntax_hash
@@ -213,7 +213,7 @@ class _Search:
 class WholeFile(CodePiece):
     """A file that a step may run by its path."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceFile) -> None:
         self.source = source
         self.identity = ("file", os.path.realpath(source.path))
 
@@ -230,7 +230,7 @@ class Current(CodePiece):
 
     is_live = True
 
-    def __init__(self, namespace: dict[str, Any], name: str, source: Source) -> None:
+    def __init__(self, namespace: dict[str, Any], name: str, source: SourceFile) -> None:
         self.namespace, self.name, self.source = namespace, name, source
         self.identity = ("current", id(namespace), name)
 
@@ -245,7 +245,7 @@ class AsLoaded(CodePiece):
 
     is_live = True
 
-    def __init__(self, lookup: Lookup, changers: list[TopLevel], changed_on_import: bool) -> None:
+    def __init__(self, lookup: NameLookup, changers: list[TopLevel], changed_on_import: bool) -> None:
         """`changers` are the statements that may have changed it, outside the modules that the step imports."""
         self.lookup, self.changers, self.changed_on_import = lookup, changers, changed_on_import
         self.identity = ("as loaded", lookup.source.path, lookup.name, bool(changers), changed_on_import)
@@ -269,7 +269,7 @@ class AsLoaded(CodePiece):
         return Current(namespace, name, source).examine(reader) if differs else Examined(None)
 
 
-def _differs_from_literal(source: Source, name: str, value: Any) -> bool:
+def _differs_from_literal(source: SourceFile, name: str, value: Any) -> bool:
     match source.on_import.statements.get(name):
         case [ast.Assign(targets=[ast.Name()], value=literal)] | [ast.AnnAssign(value=ast.expr() as literal)]:
             try:

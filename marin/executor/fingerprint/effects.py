@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from marin.errors import MarinError
-from marin.executor.fingerprint.graph import CodeReader, Library, Lookup
+from marin.executor.fingerprint.graph import CodeReader, Library, NameLookup
 from marin.executor.fingerprint.lookups import imports_in, modules_named
-from marin.executor.fingerprint.modules import Source, loaded_user_modules
+from marin.executor.fingerprint.modules import SourceFile, loaded_user_modules
 from marin.executor.fingerprint.static import SourceResolver
 from marin.executor.fingerprint.syntax import (
     ANY_NAME,
@@ -54,9 +54,9 @@ class TopLevel(NamedTuple):
     """A top-level statement, with its effect."""
 
     module: str
-    source: Source
+    source: SourceFile
     statement: ast.stmt
-    effect: "Effect"
+    effect: "SideEffect"
 
 
 class Effects:
@@ -74,7 +74,7 @@ class Effects:
         source = self.reader.source_at(self.reader.locate(module))
         try:
             body = (source.script_body if module == "__main__" else source.import_body) if source else []
-            return [TopLevel(module, source, each, Effect(self, module, each)) for each in body if source]
+            return [TopLevel(module, source, each, SideEffect(self, module, each)) for each in body if source]
         except MarinError:  # whatever needs a name from this broken file reports it
             return []
 
@@ -98,16 +98,16 @@ class Effects:
             if each.statement.lineno <= running.get(each.source.path, each.statement.lineno)
         ]
 
-    def _resolve(self, module: str, name: Import) -> list[Lookup | Library]:
+    def _resolve(self, module: str, name: Import) -> list[NameLookup | Library]:
         """Where a name that `module` uses is defined. A module that is used as a value is one look-up, of ANY_NAME."""
         resolver = SourceResolver(self.reader, with_main_block=True)
         pieces = resolver.name(module, name.attributes) if name.module == OWN else resolver.imported_in(module, name)
-        found: list[Lookup | Library] = []
+        found: list[NameLookup | Library] = []
         try:
             for piece in pieces:
-                if isinstance(piece, Lookup) and piece.name == ANY_NAME:
+                if isinstance(piece, NameLookup) and piece.name == ANY_NAME:
                     return [piece]
-                found += [piece] if isinstance(piece, Lookup | Library) else []
+                found += [piece] if isinstance(piece, NameLookup | Library) else []
         except MarinError:
             pass
         return found
@@ -117,20 +117,20 @@ class Effects:
         chain, source = chain_of(callee) or (), self.reader.source_at(self.reader.locate(module))
         if source and len(chain) == 2 and chain[0] in ("self", "cls"):
             return [(module, method) for method in _methods(source) if method.name == chain[1]]
-        lookups = (each for each in self.resolve(module, Import(OWN, chain or ("",))) if isinstance(each, Lookup))
+        lookups = (each for each in self.resolve(module, Import(OWN, chain or ("",))) if isinstance(each, NameLookup))
         return [(each.module, node) for each in lookups if not each.rest for node in _definitions(each)]
 
-    def is_misnamed(self, call: Lookup) -> bool:
+    def is_misnamed(self, call: NameLookup) -> bool:
         """Whether a method that sounds like a reader, such as `get_or_add`, is one of the user's that does more."""
         touched = (name for statement in _binders(call) for _, name in run_of(statement).touches)
-        makers = (each for name in touched for each in self.resolve(call.module, name) if isinstance(each, Lookup))
+        makers = (each for name in touched for each in self.resolve(call.module, name) if isinstance(each, NameLookup))
         return any(_has_changing_method(maker.source, call.rest) for maker in (call, *makers))
 
     def _may_be_own_setter(self, module: str, method: str) -> bool:
         """For an object of unknown class: whether a class that the module knows has such a method, which alters it."""
         source = self.reader.source_at(self.reader.locate(module))
         names = (Import(OWN, (name,)) for name in (source.on_import.imports if source else ()))
-        known = {each.source for name in names for each in self.resolve(module, name) if isinstance(each, Lookup)}
+        known = {each.source for name in names for each in self.resolve(module, name) if isinstance(each, NameLookup)}
         return any(_has_changing_method(each, (method,)) for each in (source, *known) if each)
 
     def is_harmless(self, module: str, code: ast.AST, callers: tuple[ast.AST, ...] = ()) -> bool:
@@ -153,7 +153,7 @@ class Effects:
                 continue
             chain = chain_of(node.func) or ("",)
             resolved = self.resolve(module, Import(OWN, chain))
-            found = [each for each in resolved if isinstance(each, Lookup)]
+            found = [each for each in resolved if isinstance(each, NameLookup)]
             if callees := self.definitions(module, node.func):
                 harmless = all(self.is_harmless(*callee, (*callers, code)) for callee in callees)
             elif objects := list(filter(_binders, found)):  # one of the user's globals
@@ -169,7 +169,7 @@ class Effects:
         return True
 
 
-class Effect:
+class SideEffect:
     """What running one top-level statement may do. Making it traces the statement."""
 
     def __init__(self, effects: Effects, module: str, statement: ast.stmt) -> None:
@@ -206,7 +206,7 @@ class Effect:
             if self._pending:
                 module, how, name = self._pending.pop(0)
                 for found in self._effects.resolve(module, name):
-                    if isinstance(found, Lookup):
+                    if isinstance(found, NameLookup):
                         self._touch(how, found)
                     else:
                         self._touch_library(how, found)
@@ -245,7 +245,7 @@ class Effect:
         if how is How.ALTERS or last in MUTATORS or last.endswith("seed"):
             self.changes.add((LIBRARY, library.identity if how is How.ALTERS else owner))
 
-    def _touch(self, how: How, lookup: Lookup) -> None:
+    def _touch(self, how: How, lookup: NameLookup) -> None:
         module, rest, place = lookup.module, lookup.rest, (lookup.source.path, lookup.name)
         self.touches.add(place)
         if how is How.ALTERS or (lookup.name == ANY_NAME and how is not How.SHARES_PART):
@@ -269,7 +269,7 @@ class Effect:
             for own, name in run_of(statement).touches:
                 self._add(module, how if is_same and own is How.SHARES else own, name)
 
-    def _touch_function(self, how: How, lookup: Lookup, function: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+    def _touch_function(self, how: How, lookup: NameLookup, function: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         is_store = lookup.rest or not has_immutable_parts(function.args)  # `@clean.register`, or `def add(seen=[])`
         if how is How.CALLS and is_store:
             self.changes.add((lookup.source.path, lookup.name))
@@ -280,7 +280,7 @@ class Effect:
         elif how is not How.ALTERS and not lookup.rest:
             self._run(lookup.module, function)
 
-    def _touch_value(self, how: How, lookup: Lookup, statement: ast.stmt) -> None:
+    def _touch_value(self, how: How, lookup: NameLookup, statement: ast.stmt) -> None:
         self._words |= words(run_of(statement).nodes)
         values = [node.value for node in run_of(statement).nodes if isinstance(node, ast.Assign | ast.AnnAssign)]
         is_part = how is How.SHARES_PART and len(_statements(lookup)) == 1
@@ -292,7 +292,7 @@ class Effect:
                 if isinstance(node, ast.Lambda):
                     self._run(lookup.module, node)
 
-    def _touch_class(self, how: How, lookup: Lookup, definition: ast.ClassDef) -> None:
+    def _touch_class(self, how: How, lookup: NameLookup, definition: ast.ClassDef) -> None:
         """Trace the use of a class.
 
         A method is taken to run, and an attribute to be used, if the running code names it.
@@ -315,26 +315,26 @@ def running_lines() -> dict[str, int]:
     return {frame.f_code.co_filename: line for frame, line in frames if frame.f_code.co_name == "<module>"}
 
 
-def _statements(lookup: Lookup) -> list[ast.stmt]:
+def _statements(lookup: NameLookup) -> list[ast.stmt]:
     bindings = lookup.source.as_script if lookup.module == "__main__" else lookup.source.on_import
     return bindings.statements.get(lookup.name, [])
 
 
-def _binders(lookup: Lookup) -> list[ast.stmt]:
+def _binders(lookup: NameLookup) -> list[ast.stmt]:
     return [each for each in _statements(lookup) if (lookup.name, None) in bound_names([each])]
 
 
-def _definitions(lookup: Lookup) -> list[Definition]:
+def _definitions(lookup: NameLookup) -> list[Definition]:
     nodes = (node for statement in _binders(lookup) for node in run_of(statement).nodes)
     return [node for node in nodes if isinstance(node, Definition) and node.name == lookup.name]
 
 
-def _methods(source: Source) -> list[ast.FunctionDef]:
+def _methods(source: SourceFile) -> list[ast.FunctionDef]:
     members = (member for classes in source.classes.values() for each in classes for member in each.body)
     return [member for member in members if isinstance(member, ast.FunctionDef)]
 
 
-def _has_changing_method(source: Source, names: tuple[str, ...]) -> bool:
+def _has_changing_method(source: SourceFile, names: tuple[str, ...]) -> bool:
     methods = (each for each in _methods(source) if each.name in names)
     return any(not only_validates(each) or MUTATORS & words(ast.walk(each)) for each in methods)
 

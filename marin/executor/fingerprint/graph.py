@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from marin.errors import MarinError
 from marin.executor.config.hashing import hash_json
-from marin.executor.fingerprint.modules import Location, OutdatedError, Source, locate, read_source
+from marin.executor.fingerprint.modules import Location, OutdatedError, SourceFile, locate, read_source
 from marin.executor.fingerprint.syntax import Chain, Import
 
 
@@ -29,7 +29,7 @@ class Examined:
     content: Any  # JSON; never a module's name, so that a script and its import agree
     names: dict[str, Any] = field(default_factory=dict)  # the same content, split by the names that plans show
     reaches: list["CodePiece"] = field(default_factory=list)
-    definition: tuple[str, Source, str] | None = None  # module, source and top-level name, for a worker to check
+    definition: tuple[str, SourceFile, str] | None = None  # module, source and top-level name, for a worker to check
     constant: str | None = None  # the hash of that name's value, if every process should agree on it
     syntax: list[Counted] = field(default_factory=list)
     unkeyed: dict[str, str] = field(default_factory=dict)  # by name, a hash of state that only the backstop watches
@@ -67,10 +67,10 @@ class Library(CodePiece):
         return Examined(["library", self._name])
 
 
-class Lookup(CodePiece):
+class NameLookup(CodePiece):
     """Marks that a top-level name was looked for in a source file. It adds nothing to the hash."""
 
-    def __init__(self, module: str, source: Source, chain: Chain) -> None:
+    def __init__(self, module: str, source: SourceFile, chain: Chain) -> None:
         self.module, self.source, self.name, self.rest = module, source, chain[0], chain[1:]
         self.identity = ("lookup", module, self.name)
 
@@ -80,7 +80,7 @@ class Fingerprint:
     hash: str
     pieces: list[CodePiece]
     examined: list[Examined]  # of each piece
-    lookups: list[Lookup]
+    lookups: list[NameLookup]
 
     @property
     def libraries(self) -> list[Import]:
@@ -135,7 +135,7 @@ class CodeReader:
     def locate(self, module: str) -> Location | None:
         return self.unlisted_modules.get(module) or self._locate(module)
 
-    def source_at(self, location: Location | None) -> Source | None:
+    def source_at(self, location: Location | None) -> SourceFile | None:
         return self.read(location.file) if location and location.file else None
 
     def module_of(self, namespace: dict[str, Any]) -> str:
@@ -161,7 +161,7 @@ class CodeReader:
     def _walk(self, roots: list[CodePiece], strict: bool) -> Fingerprint:
         queue: list[CodePiece] = []
         numbers: dict[Hashable, int] = {}
-        lookups: dict[Hashable, Lookup] = {}
+        lookups: dict[Hashable, NameLookup] = {}
 
         def number(pieces: list[CodePiece]) -> list[int]:
             """A piece's number in the order of discovery.
@@ -169,12 +169,12 @@ class CodeReader:
             The hash refers to pieces by these, which also covers cycles.
             """
             for piece in pieces:
-                if isinstance(piece, Lookup):
+                if isinstance(piece, NameLookup):
                     lookups[piece.identity] = piece
                 elif piece.identity not in numbers:
                     numbers[piece.identity] = len(queue)
                     queue.append(piece)
-            return [numbers[piece.identity] for piece in pieces if not isinstance(piece, Lookup)]
+            return [numbers[piece.identity] for piece in pieces if not isinstance(piece, NameLookup)]
 
         number(roots)
         pieces, examined, shape = [], [], []

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from marin.executor.fingerprint.accounting import Origin, account_for
+from marin.executor.fingerprint.accounting import GlobalOrigin, account_for
 from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Library, absolute
 from marin.executor.fingerprint.members import declared_fields, members_of, syntax_of
 from marin.executor.fingerprint.modules import (
-    Source,
+    SourceFile,
     display_name,
     is_user_class,
     is_user_file,
@@ -283,14 +283,14 @@ def _examine_class(
 
 def _count_statements(
     reader: CodeReader, values: ValueReader, namespace: Namespace, name: str, *, as_script: bool = False
-) -> Origin | None:
+) -> GlobalOrigin | None:
     """Let the statements that made a global stand for what `values` could not show, if there are any."""
     source, statements = _source(reader, namespace), _statements(reader, namespace, name, as_script=as_script)
     if not (source and statements):
         return None
     values.reaches.append(Statements(namespace, name, as_script=as_script))
     reader.module_of(namespace)  # so that its other statements are searched, even if it was never imported
-    return Origin(namespace, name, source, statements)
+    return GlobalOrigin(namespace, name, source, statements)
 
 
 def _comes_from_file_name(reader: CodeReader, namespace: Namespace, name: str) -> bool:
@@ -303,7 +303,7 @@ def _comes_from_file_name(reader: CodeReader, namespace: Namespace, name: str) -
     return "__file__" in names
 
 
-def _source(reader: CodeReader, namespace: Namespace) -> Source | None:
+def _source(reader: CodeReader, namespace: Namespace) -> SourceFile | None:
     return reader.read(namespace.get("__file__") or "")
 
 
@@ -318,7 +318,7 @@ def _statements(reader: CodeReader, namespace: Namespace, name: str, *, as_scrip
     return source.as_script.statements.get(name, []) if as_script else source.statements_for(name)
 
 
-def _definition(reader: CodeReader, namespace: Namespace, name: str) -> tuple[str, Source, str] | None:
+def _definition(reader: CodeReader, namespace: Namespace, name: str) -> tuple[str, SourceFile, str] | None:
     source, module = _source(reader, namespace), namespace.get("__name__")
     # A script's functions travel to a worker by value, so its file no longer matters.
     return (module, source, name) if source and module and module != "__main__" else None

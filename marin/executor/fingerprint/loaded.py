@@ -11,14 +11,14 @@ from collections.abc import Mapping, Sequence
 from marin.errors import MarinError
 from marin.executor.config.hashing import hash_json
 from marin.executor.fingerprint.graph import CodeReader
-from marin.executor.fingerprint.modules import Source, is_user_file
+from marin.executor.fingerprint.modules import SourceFile, is_user_file
 from marin.executor.fingerprint.static import is_marin
 from marin.executor.fingerprint.syntax import syntax_hash
 
 type Loaded = Mapping[str, Sequence[str]]  # a module's name -> its path, a hash of its text, and one of its code
 
 
-def record_loaded(sources: Mapping[str, Source]) -> Loaded:
+def record_loaded(sources: Mapping[str, SourceFile]) -> Loaded:
     return {
         module: [source.path, source.content_hash, _code_hash(source, is_script=module == "__main__")]
         for module, source in sources.items()
@@ -40,14 +40,14 @@ def changed_modules(reader: CodeReader, loaded: Loaded) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _code_hash(source: Source, is_script: bool) -> str:
+def _code_hash(source: SourceFile, is_script: bool) -> str:
     try:
         return (hash_json(_settings_of_imports(source)) if is_script else syntax_hash(source.tree))[:16]
     except (MarinError, RecursionError):  # such as a file in the middle of an edit
         return source.content_hash
 
 
-def _settings_of_imports(source: Source) -> list[str]:
+def _settings_of_imports(source: SourceFile) -> list[str]:
     """What a script does to the modules that it imports, such as `random.seed(0)`.
 
     The rest of the script is not watched, since it changes with every experiment.

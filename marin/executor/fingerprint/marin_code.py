@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from marin.executor.fingerprint.graph import CodeReader, name_hashes
-from marin.executor.fingerprint.modules import MARIN_FOLDER, Source
+from marin.executor.fingerprint.modules import MARIN_FOLDER, SourceFile
 from marin.executor.fingerprint.static import SourceResolver, contents_by_name
 from marin.executor.fingerprint.syntax import Import
 
@@ -56,7 +56,7 @@ class MarinCode:
         source = self._reader.source_at(self._reader.locate(module))
         return source.content_hash if source else None
 
-    def _homes(self, module: str, name: str) -> list[Source]:
+    def _homes(self, module: str, name: str) -> list[SourceFile]:
         """The module that held a top-level name if it still does, or else every module that defines such a name."""
         source = self._reader.source_at(self._reader.locate(module))
         if source and name in source.on_import.statements:
@@ -64,7 +64,7 @@ class MarinCode:
         return [each for each, words in self._words if name.encode() in words and name in each.on_import.statements]
 
     @functools.cached_property
-    def _words(self) -> list[tuple[Source, set[bytes]]]:
+    def _words(self) -> list[tuple[SourceFile, set[bytes]]]:
         """Each of Marin's files with the words on its unindented lines, which spares a search from parsing them all."""
         sources = map(self._reader.read, glob.glob(f"{glob.escape(MARIN_FOLDER)}**/*.py", recursive=True))
         return [
@@ -81,7 +81,7 @@ def _first_release() -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _hashes(source: Source, name: str) -> dict[str, str]:
+def _hashes(source: SourceFile, name: str) -> dict[str, str]:
     return name_hashes([contents_by_name(source, name, pathless=True)])
 
 

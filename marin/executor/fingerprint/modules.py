@@ -73,7 +73,7 @@ def loaded_user_modules() -> list[str]:
     return [name for name, module in modules.items() if is_user_source(vars(module).get("__file__"))]
 
 
-def sources_with(word: str) -> Iterator["Source"]:
+def sources_with(word: str) -> Iterator["SourceFile"]:
     """The user's loaded modules in whose text a word occurs."""
     sources = (read_source(vars(sys.modules[module])["__file__"]) for module in loaded_user_modules())
     return (each for each in sources if each and isinstance(each.text, bytes) and word.encode() in each.text)
@@ -123,7 +123,7 @@ def display_name(path: str) -> str:
     return ".".join(names)
 
 
-def read_source(path: str) -> "Source | None":
+def read_source(path: str) -> "SourceFile | None":
     if not path.endswith(".py") or not os.path.isfile(path):
         return None
     with open(path, "rb") as file:
@@ -131,11 +131,11 @@ def read_source(path: str) -> "Source | None":
 
 
 @functools.lru_cache(maxsize=512)
-def source_from(path: str, text: bytes | str) -> "Source":
-    return Source(path, text)
+def source_from(path: str, text: bytes | str) -> "SourceFile":
+    return SourceFile(path, text)
 
 
-class Source:
+class SourceFile:
     """One file's text, parsed only when something is asked of it."""
 
     def __init__(self, path: str, text: bytes | str) -> None:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Library, Lookup, absolute
-from marin.executor.fingerprint.modules import Bindings, Location, Source, is_user_file
+from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Library, NameLookup, absolute
+from marin.executor.fingerprint.modules import Bindings, Location, SourceFile, is_user_file
 from marin.executor.fingerprint.syntax import ANY_NAME, Chain, Definition, Import, bound_names, syntax_hash, uses_of
 
 # With these a function can reach anything in its module.
@@ -70,7 +70,7 @@ class SourceResolver:
         bindings, name = self._bindings(module, source), chain[0]
         leads_on = (name in bindings.imports and chain[1:]) or self._is_submodule(module, name)
         if not leads_on:
-            yield Lookup(module, source, chain)
+            yield NameLookup(module, source, chain)
         if name in bindings.statements:
             yield Written(module, source, name, self._in_marin)
         for imported in bindings.imports.get(name, ()):
@@ -81,7 +81,7 @@ class SourceResolver:
         if not self._in_marin:
             yield from (Statement(module, source, each) for each in bindings.conditions.get(name, ()))
 
-    def _from_stars(self, module: str, source: Source, chain: Chain) -> Iterator[CodePiece]:
+    def _from_stars(self, module: str, source: SourceFile, chain: Chain) -> Iterator[CodePiece]:
         """What star imports may supply under a name, and whatever decides between them."""
         bindings, name = self._bindings(module, source), chain[0]
         origins = [absolute(Import(star.module, chain), self.package(module)) for star in bindings.stars_for(name)]
@@ -90,7 +90,7 @@ class SourceResolver:
             pieces = list(self.resolve(origin))
             if name in bindings.imports:  # both modules import the same library
                 pieces = [piece for piece in pieces if not isinstance(piece, Library)]
-            suppliers += [origin.module] * any(not isinstance(piece, Lookup) for piece in pieces)
+            suppliers += [origin.module] * any(not isinstance(piece, NameLookup) for piece in pieces)
             yield from pieces
         libraries = [origin for origin in origins if not self.follows(origin.module)]
         if libraries and not (suppliers or bindings.binds(name) or hasattr(builtins, name) or name.startswith("__")):
@@ -107,16 +107,16 @@ class SourceResolver:
 
     def everything(self, module: str) -> Iterator[CodePiece]:
         if source := self._source(module):
-            yield Lookup(module, source, (ANY_NAME,))
+            yield NameLookup(module, source, (ANY_NAME,))
             for name in sorted({*source.on_import.statements, *source.on_import.imports} - {"*"}):
                 yield from self.name(module, (name,))
             for star in source.on_import.imports.get("*", ()):
                 yield from self.imported_in(module, Import(star.module))
 
-    def _source(self, module: str) -> Source | None:
+    def _source(self, module: str) -> SourceFile | None:
         return self._reader.source_at(self._reader.locate(module))
 
-    def _bindings(self, module: str, source: Source) -> Bindings:
+    def _bindings(self, module: str, source: SourceFile) -> Bindings:
         return source.as_script if self._with_main_block and module == "__main__" else source.on_import
 
     def package(self, module: str) -> str:
@@ -143,7 +143,7 @@ class SourceResolver:
 class Written(CodePiece):
     """A module's top-level name, as the statements that give it its value."""
 
-    def __init__(self, module: str, source: Source, name: str, in_marin: bool) -> None:
+    def __init__(self, module: str, source: SourceFile, name: str, in_marin: bool) -> None:
         self.module, self.source, self.name, self.in_marin = module, source, name, in_marin
         self.identity = ("written", module, name)
 
@@ -169,7 +169,7 @@ class Written(CodePiece):
 class Statement(CodePiece):
     """A statement that counts for what it does, and not for a name that it binds."""
 
-    def __init__(self, module: str, source: Source, statement: ast.stmt) -> None:
+    def __init__(self, module: str, source: SourceFile, statement: ast.stmt) -> None:
         self.module, self.source, self.statement = module, source, statement
         self.identity = ("statement", source.path, statement.lineno, statement.col_offset)
 
@@ -182,7 +182,7 @@ class Statement(CodePiece):
         return Examined(content, {label: content}, reaches, definition, syntax=[Counted(self.module, self.statement)])
 
 
-def _order_of(source: Source, own_name: str, statements: list[ast.stmt]) -> Iterator[list]:
+def _order_of(source: SourceFile, own_name: str, statements: list[ast.stmt]) -> Iterator[list]:
     """What the order of statements decides: that a later import replaces them, or that they read a name too early."""
     if own_name in source.on_import.imports and statements:
         later = (each for each in source.import_body if each.lineno > statements[-1].lineno)
@@ -203,7 +203,7 @@ def _reached_from(resolver: SourceResolver, module: str, statements: list[ast.st
             yield from resolver.imported_in(module, imported)
 
 
-def require_loaded_is_current(module: str, source: Source, name: str) -> None:
+def require_loaded_is_current(module: str, source: SourceFile, name: str) -> None:
     """A module that was loaded before its file was edited would run the old code under the new code's key."""
     namespace = getattr(sys.modules.get(module), "__dict__", {})
     if name not in namespace:
@@ -225,12 +225,12 @@ def _is_users(location: Location | None) -> bool:
     return bool(place and is_user_file(place))
 
 
-def _own_statements(source: Source, name: str) -> list[ast.stmt]:
+def _own_statements(source: SourceFile, name: str) -> list[ast.stmt]:
     """The statements that define a name, without the functions and classes that a decorator registers under it."""
     return [each for each in source.statements_for(name) if not isinstance(each, Definition) or each.name == name]
 
 
-def contents_by_name(source: Source, name: str, *, pathless: bool = False) -> dict[str, Any]:
+def contents_by_name(source: SourceFile, name: str, *, pathless: bool = False) -> dict[str, Any]:
     """A top-level name's content, for a plan to compare. A class is split into its methods and the rest.
 
     With `pathless`, a name that is imported from one of Marin's modules counts like one that is defined in place.
@@ -250,7 +250,7 @@ def contents_by_name(source: Source, name: str, *, pathless: bool = False) -> di
     return {label: [_content(source, each, pathless) for each in group] for label, group in groups.items()}
 
 
-def _content(source: Source, statement: ast.stmt, pathless: bool) -> list:
+def _content(source: SourceFile, statement: ast.stmt, pathless: bool) -> list:
     """The statement's syntax, and where each name that it uses is imported from."""
     uses = uses_of(statement)
     origins = [source.on_import.imports.get(chain[0]) for chain in uses.names]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from marin.executor.fingerprint.effects import LIBRARY, Effects, running_lines
 from marin.executor.fingerprint.graph import CodePiece, CodeReader, Counted, Examined, Fingerprint, Library
 from marin.executor.fingerprint.live import Class, Members, examine_statements
-from marin.executor.fingerprint.modules import Source
+from marin.executor.fingerprint.modules import SourceFile
 from marin.executor.fingerprint.syntax import Definition, called_name, syntax_hash
 from marin.executor.fingerprint.touches import words
 from marin.executor.store.storage import checksum
@@ -76,7 +76,7 @@ def _reads_a_file(node: ast.AST) -> bool:
     return not any(isinstance(each, ast.Constant) and each.value in ("w", "wb", "a", "ab") for each in ast.walk(node))
 
 
-def _strings_behind(source: Source, node: ast.AST, above: tuple[ast.AST, ...]) -> list[str]:
+def _strings_behind(source: SourceFile, node: ast.AST, above: tuple[ast.AST, ...]) -> list[str]:
     """The strings that may make up a path, in the order in which they are written, with those behind each name."""
     if isinstance(node, ast.Constant):
         return [node.value] if isinstance(node.value, str) and re.fullmatch(r"[\w.][\w./ -]*", node.value) else []

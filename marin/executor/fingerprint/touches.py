@@ -50,7 +50,7 @@ class How(enum.Enum):
     ALTERS = enum.auto()  # `TABLE["a"] = 1`, `helpers.LIMIT = 2`
 
 
-class Run(NamedTuple):
+class CodeRun(NamedTuple):
     """What happens when a top-level statement runs, or a function is called."""
 
     nodes: list[ast.AST]
@@ -60,7 +60,7 @@ class Run(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def run_of(root: ast.AST, *, called: bool = False) -> Run:
+def run_of(root: ast.AST, *, called: bool = False) -> CodeRun:
     """What running this code does. A function that is `called` may also run the functions that it defines."""
     nodes = list(ast.walk(root) if called else _evaluated(root))
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
@@ -74,7 +74,9 @@ def run_of(root: ast.AST, *, called: bool = False) -> Run:
     variables |= {node.id for node in own if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
     callees = (node.func for node in own if isinstance(node, ast.Call))
     calls_a_variable = any(type(each) is ast.Subscript or getattr(each, "id", None) in variables for each in callees)
-    return Run(nodes, list(dict.fromkeys(touches)), calls_a_variable, alters_an_argument or "setattr" in words(nodes))
+    return CodeRun(
+        nodes, list(dict.fromkeys(touches)), calls_a_variable, alters_an_argument or "setattr" in words(nodes)
+    )
 
 
 def _treatment(mention: ast.AST, parents: dict[ast.AST, ast.AST]) -> How | None:

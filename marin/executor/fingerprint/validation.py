@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from marin.executor.fingerprint.effects import Effects
-from marin.executor.fingerprint.graph import CodePiece, Counted, Lookup
+from marin.executor.fingerprint.graph import CodePiece, Counted, NameLookup
 from marin.executor.fingerprint.static import Statement
 from marin.executor.fingerprint.syntax import Definition, chain_of, only_validates, uses_of
 from marin.executor.fingerprint.touches import words
@@ -26,7 +26,7 @@ def checks_that_are_caught(effects: Effects, counted: Counted) -> Iterator[CodeP
     guarded = [(counted.module, each) for node in ast.walk(counted.node) for each in _forgiven(node)]
     for module, code in guarded:
         names = (each for _, name in uses_of(code).mentions for each in effects.resolve(module, name))
-        for lookup in (each for each in names if isinstance(each, Lookup)):
+        for lookup in (each for each in names if isinstance(each, NameLookup)):
             for definition in lookup.source.statements_for(lookup.name):
                 if isinstance(definition, Definition) and (lookup.module, definition) not in guarded:
                     guarded.append((lookup.module, definition))
