@@ -1,7 +1,7 @@
 """The share of assignments that the default all-to-all drops, on CPU devices with a router that was trained here.
 
 python benchmarks/dropped.py node
-python benchmarks/dropped.py full    # takes 7 GB
+python benchmarks/dropped.py full
 
 A narrow model with the scale's experts trains on the text of the installed packages. It then reads new text on as many
 devices as one domain has. As in training, each stretch of the scale's context comes from one source, which is what
@@ -21,6 +21,7 @@ from tokenizers import ByteLevelBPETokenizer
 from marin.data.reading.installed_text import installed_documents
 from marin.model import recipe_optimizer, recipe_shape
 from marin.model.balancing import Totals
+from marin.model.kernels.exchange import capacity
 from marin.model.sharding import build_mesh, parameter_specs
 from marin.model.transformer import Transformer
 from marin.train import RunSpec
@@ -31,9 +32,8 @@ from scales import SCALES
 
 SOURCES, BYTES_OF_EACH = ("manuals", "docstrings", "code", "headers"), 3e6
 WIDTH, VOCAB_SIZE, CONTEXT, BATCH = 32, 2048, 32, 128
-# For `node`, a microbatch. A GB200 exchanges four sequences at once, but 64 CPU devices would need over 20 GB for
-# that, so here each has one. Its load is then less even than a GPU's would be.
-TOKENS_OF_A_DEVICE = {"node": 32_768, "full": 4096}
+TOKENS_OF_A_GPU = {"node": 32_768, "full": 16_384}  # a microbatch, and a recomputed piece
+MOST_TOKENS_AT_ONCE = 2**18  # over all CPU devices, which then take 7 GB
 
 
 def tokenized_sources() -> list[np.ndarray]:
@@ -59,11 +59,11 @@ def draw(sources: list[np.ndarray], rng: np.random.Generator, tokens: int, stret
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("scale", choices=list(TOKENS_OF_A_DEVICE))
+    parser.add_argument("scale", choices=list(TOKENS_OF_A_GPU))
     parser.add_argument("--steps", type=int, default=300)
     arguments = parser.parse_args()
     hero = SCALES[arguments.scale].design.hero_run
-    devices, capacity = hero.operation.devices // hero.operation.domains, hero.operation.kernels.capacity_factor
+    devices, factor = hero.operation.devices // hero.operation.domains, hero.operation.kernels.capacity_factor
     jax.config.update("jax_num_cpu_devices", devices)
     os.environ["XLA_FLAGS"] = "--xla_cpu_collective_call_terminate_timeout_seconds=3600"  # they share a few cores
 
@@ -79,7 +79,8 @@ def main() -> None:
         """Without the loss, whose logits would take more memory than all the rest."""
         return dataclasses.replace(NEXT_TOKEN.loss(model, batch)[1], cross_entropy_sum=0.0)
 
-    with jax.set_mesh(build_mesh(shape, devices=jax.devices()[:1])):
+    one_device = build_mesh(shape, devices=jax.devices()[:1])
+    with jax.set_mesh(one_device):
         state = jax.jit(lambda: fresh_state(run))()
         for _ in range(run.steps):
             state, figures = update(state, draw(seen, rng, BATCH * CONTEXT, CONTEXT), **update_settings(run, 1))
@@ -90,15 +91,26 @@ def main() -> None:
             model = model.rebalanced(sum(totals[1:], totals[0]))
     print(f"The loss fell from {np.log(VOCAB_SIZE):.2f} to {figures['loss']:.2f} in {run.steps} updates.")
 
-    kernels = dataclasses.replace(model.kernels, exchange="fixed", capacity_factor=capacity)
-    model = dataclasses.replace(jax.device_get(model), kernels=kernels)
+    kernels = dataclasses.replace(model.kernels, exchange="fixed", capacity_factor=factor)
+
+    def counted(pieces: list[dict[str, np.ndarray]]) -> float:
+        """A device drops what its own tokens put beyond a buffer, so each device's piece can be routed alone."""
+        with jax.set_mesh(one_device):
+            loads = np.stack([totals_of(model, piece).routing.load for piece in pieces])  # [piece, layer, expert]
+        wanted = loads.reshape(-1, devices, shape.experts // devices).sum(axis=-1)
+        return np.maximum(wanted - capacity(int(wanted[0].sum()), devices, kernels), 0).sum() / wanted.sum()
+
+    real_tokens = TOKENS_OF_A_GPU[arguments.scale]
+    tokens = min(real_tokens, MOST_TOKENS_AT_ONCE // devices)
+    pieces = [draw(unseen, rng, tokens, hero.model.context) for _ in range(devices)]
     with jax.set_mesh(build_mesh(shape)):
-        batch = draw(unseen, rng, devices * TOKENS_OF_A_DEVICE[arguments.scale], hero.model.context)
-        totals = totals_of(jax.device_put(model, parameter_specs(model)), batch)
-        print(
-            f"On {devices} devices with a capacity of {capacity}, {float(totals.dropped_share):.2%} of the assignments "
-            f"were dropped. The busiest expert had {float(totals.expert_imbalance):.2f} times an even load."
-        )
+        spread = dataclasses.replace(jax.device_get(model), kernels=kernels)
+        batch = jax.tree.map(lambda *each: np.concatenate(each), *pieces)
+        dropped = float(totals_of(jax.device_put(spread, parameter_specs(spread)), batch).dropped_share)
+    print(f"{devices} devices, a capacity of {factor}, {tokens:,} tokens on each: the exchange dropped {dropped:.2%}.")
+    if tokens < real_tokens:
+        larger = [draw(unseen, rng, real_tokens, hero.model.context) for _ in range(devices)]
+        print(f"Counted one device at a time: {counted(pieces):.2%}, and {counted(larger):.2%} at {real_tokens:,}.")
 
 
 if __name__ == "__main__":
