@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from marin.cli.common import plain, print_json, print_table
 from marin.errors import MarinError
+from marin.executor.store.storage import to_path
 
 if TYPE_CHECKING:
     from marin.scaling import Estimate, Forecast, Method
@@ -67,7 +68,7 @@ def forecast(arguments: argparse.Namespace) -> None:
         panels = {"The ladder and its fit": charts.ladder_chart(result)}
         if result.curve:
             panels["The target's curve"] = charts.curve_chart(result)
-        images.save_image(vega.side_by_side(panels), arguments.plot)
+        images.save_image(vega.side_by_side(panels), to_path(arguments.plot))
     if arguments.json:
         print_json(result.to_json())
     else:

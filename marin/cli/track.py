@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from marin.cli.common import add_command, open_store, plain, print_json, print_table
 from marin.cli.forecast import add_ladder_flags, interval, method_of, print_caveats, table_options
 from marin.errors import MarinError
+from marin.executor.store.storage import to_path
 from marin.executor.upkeep.catalog import label_of
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def track(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         panels = {"The run in its band": charts.curve_chart(forecast, verdict)}
         panels["Distance from the forecast"] = charts.gap_chart(forecast, verdict)
-        images.save_image(vega.side_by_side(panels), arguments.plot)
+        images.save_image(vega.side_by_side(panels), to_path(arguments.plot))
     if arguments.json:
         print_json(verdict.to_json() | {"forecast": forecast.to_json()["final"], "stopped": stopped})
     else:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from marin.drawing.vega import Spec
 from marin.errors import MarinError
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 IMAGE_SUFFIXES = (".svg", ".png", ".pdf")
 
@@ -25,17 +30,16 @@ def check_image_path(path: str) -> None:
         raise MarinError(f"Cannot tell the kind of image from {path!r}. End it in {', '.join(IMAGE_SUFFIXES)}.")
 
 
-def save_image(chart: Spec, path: str) -> None:
+def save_image(chart: Spec, path: UPath) -> None:
     import vl_convert
-    from upath import UPath
 
-    check_image_path(path)
-    svg = to_svg(chart)
-    if path.lower().endswith(".svg"):
+    check_image_path(str(path))
+    svg, ending = to_svg(chart), path.name.lower()
+    if ending.endswith(".svg"):
         image = svg.encode()
     else:
-        image = vl_convert.svg_to_png(svg, scale=2) if path.lower().endswith(".png") else to_pdf(svg)
+        image = vl_convert.svg_to_png(svg, scale=2) if ending.endswith(".png") else to_pdf(svg)
     try:
-        UPath(path).write_bytes(image)
+        path.write_bytes(image)
     except (OSError, ValueError) as error:
         raise MarinError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None

@@ -79,6 +79,7 @@ def test_plots_are_drawn_in_each_format_with_names_as_text(tmp_path):
         (["--column", "los=x"], "'los' is not a field"),
         (["--set", "nobody:params=1M"], "has no run 'nobody'"),
         (["--plot", "plot.jpeg"], "End it in .svg, .png, .pdf"),
+        (["--plot", "nowhere://plot.svg"], "nowhere"),
     ],
 )
 def test_a_bad_flag_is_refused_with_the_remedy(ladder, capsys, flags, message):
