@@ -53,6 +53,6 @@ def test_every_package_that_the_source_imports_is_declared():
     undeclared = [
         module
         for module in imported - own - sys.stdlib_module_names
-        if not declared & {owner.lower().replace("_", "-") for owner in owners.get(module, ())}
+        if not declared & {re.sub("[_.]", "-", owner.lower()) for owner in owners.get(module, ())}
     ]
     assert undeclared == []

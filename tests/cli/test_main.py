@@ -17,8 +17,8 @@ def test_a_mistyped_command_or_flag_gets_a_suggestion(capsys):
 
 
 def test_another_commands_flag_is_not_suggested(capsys):
-    assert main(["table", "e/", "--all"]) == 2
-    assert capsys.readouterr().err == "marin: Unknown argument --all. See --help.\n"
+    assert main(["show", "e/", "--plot"]) == 2
+    assert capsys.readouterr().err == "marin: Unknown argument --plot. See --help.\n"
 
 
 @pytest.mark.parametrize(
