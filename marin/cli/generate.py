@@ -96,7 +96,8 @@ def _folder_named(store: Store, name: str) -> str | None:
     """The folder of the export, average or open model `name`, or None if none has that name."""
     from marin.executor.upkeep.catalog import find, shown_attempt
 
-    for step in (name, f"{name.rstrip('/')}/fetch"):
+    bare, colon, key = name.partition(":")
+    for step in (name, f"{bare.rstrip('/')}/fetch{colon}{key}"):
         try:
             entry = find(store, step)
         except MarinError:

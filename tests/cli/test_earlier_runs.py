@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from marin import MarinError, executor_main
+from marin import ExecutorStep, MarinError, executor_main
 from marin.cli import main
+from marin.cli.generate import _folder_named
 from marin.executor import Store
 from marin.executor.upkeep.catalog import find
 from marin.executor.upkeep.garbage import preview
@@ -112,6 +113,26 @@ def test_gc_keeps_the_baseline_beside_the_latest_trial(prefix):
     verdicts = [verdict for verdict in preview(Store(prefix), 0, []) if verdict.entry.name == "moe/rung1/midtrain"]
     kept = {each.entry.last.start.identity["config"]["optimizer"]["lr"] for each in verdicts if not each.through}
     assert kept == {0.05, 0.2}
+
+
+@dataclass(frozen=True)
+class FetchConfig:
+    name: str
+
+
+def write_nothing(config, ctx):
+    (ctx.output / "config.json").write_text("{}")
+
+
+def test_a_label_finds_an_open_model_by_the_name_that_it_was_declared_with(tmp_path):
+    fetched = ExecutorStep("base/fetch", write_nothing, FetchConfig("a"))
+    steps = [fetched, ExecutorStep("base/tokenizer", write_nothing, fetched.output)]
+
+    def build(options: Options):
+        return steps
+
+    executor_main(build, argv=["--prefix", str(tmp_path), "--backend", "inline", "--label", "first"])
+    assert _folder_named(Store(tmp_path), "base:first") == Store(tmp_path).current("base/fetch").result.url
 
 
 def test_a_label_is_in_no_key(prefix):
