@@ -128,7 +128,8 @@ class Plan:
         elif producer.result and producer.finished:
             raise MarinError(
                 f"Step {node.name} needs the part {found.part} of {producer.name}, which finished without it, or "
-                f"pruned it. Its parts are: {first_few(list(producer.result.parts), 20) or 'none'}."
+                f"pruned it. Its parts are: {first_few(list(producer.result.parts), 20) or 'none'}. "
+                f"Choose one of those, or run all of it again with --rerun {producer.name}."
             )
         else:
             return None

@@ -110,7 +110,9 @@ def test_a_fork_needs_only_its_part_and_that_part_is_never_pruned(any_prefix, st
     assert run_steps([stage.step("other", write, parent.part("step-2"))], prefix=any_prefix).ran == ["other"]
     assert list(run_steps([parent], prefix=any_prefix)[parent].parts) == ["step-2", "step-4"]
     assert run_steps([fork], prefix=any_prefix).ran == []
-    with pytest.raises(MarinError, match=r"needs the part step-1 of parent.*Its parts are: step-2, step-4"):
+    with pytest.raises(
+        MarinError, match=r"needs the part step-1 of parent.*Its parts are: step-2, step-4.*--rerun parent"
+    ):
         run_steps([stage.step("late", write, parent.part("step-1"))], prefix=any_prefix)
 
 
