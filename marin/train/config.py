@@ -151,6 +151,7 @@ class RunSpec:
         _require(0 < self.data_share <= 1, "data_share", self.data_share, "above 0 and at most 1")
         is_share = is_number(self.pretrain_share) and 0.05 <= self.pretrain_share <= 1
         _require(is_share, "pretrain_share", self.pretrain_share, "from 0.05 to 1")
+        _require(isinstance(self.operation, Operation), "operation", self.operation, "an Operation(resources=...)")
         devices = self.operation.devices
         _require(self.batch % devices == 0, "batch", self.batch, f"a multiple of its {devices} devices, or use fewer")
         if self.batch_ramp is not None:

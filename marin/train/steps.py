@@ -248,6 +248,14 @@ def _beginning(
     return TrainConfig(**spec, legs=tuple(legs), eval_sets=dict(eval_sets), stop_step=run.pretrain_steps)
 
 
+def _check_mixtures(name: str, config: TrainConfig) -> None:
+    for leg in config.legs:
+        if not isinstance(leg.mixture, Mixture):
+            raise MarinError(
+                f"{name}: its mixture has the type {type(leg.mixture).__name__}. Pass what `mix` returned."
+            )
+
+
 def _check_tokens(name: str, config: TrainConfig) -> None:
     """Refuse data from another tokenizer, or with ids beyond the embedding: it would train, and learn nonsense."""
     data = [*(leg.mixture.plan for leg in config.legs), *config.eval_sets.values()]
@@ -285,6 +293,7 @@ def _stretch(start: int, stop: int) -> dict[str, Any]:
 
 
 def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) -> ExecutorStep:
+    _check_mixtures(name, config)
     _check_tokens(name, config)
     warn_unless_kept_out([leg.mixture for leg in config.legs], config.eval_sets)
     _check_exchange(name, config.operation)
