@@ -76,7 +76,9 @@ def _legible(text: str) -> str:
 
 
 def _scores(findings: ReportFindings) -> dict[str, Scores]:
-    return {_CHECKPOINTS.get(label, label): scores for label, scores in findings.scores.items()}
+    has_midtraining = "midtrain" in findings.scores or any(join.kind == "midtrain" for join in findings.hero.joins)
+    titles = _CHECKPOINTS if has_midtraining else {"pretrain": "After pretraining"}
+    return {titles.get(label, label): scores for label, scores in findings.scores.items()}
 
 
 def _sources_by_phase(findings: ReportFindings) -> dict[str, dict[str, Any]]:

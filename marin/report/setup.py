@@ -9,10 +9,12 @@ from marin.data.tokens.tokenizer import TrainTokenizerConfig
 from marin.errors import MarinError
 from marin.executor.upkeep.catalog import label_of
 from marin.model import OptimizerConfig
+from marin.model.optimizers.schedules import WSD, Cooling, Cosine, Linear
 from marin.train import Run
-from marin.train.run_records import RunRecord
+from marin.train.run_records import Reference, RunRecord, checkpoint_in_words, settings_of
 
-_SHAPE = ("family", "width", "layers", "heads", "head_size", "context", "attention", "feed_forward")
+_SHAPE = ("family", "width", "layers", "heads", "head_size", "context", "window", "rope_theta")
+_PARTS = ("attention", "feed_forward", "router")
 _EXPERTS = ("experts", "experts_per_token", "expert_width", "shared_experts")
 
 
@@ -21,16 +23,17 @@ def describe_setup(run: Run, record: RunRecord) -> dict[str, str]:
     settings = run.config
     dense = settings.get("model.dense")
     routed = not (dense or settings.get("model.feed_forward"))
-    shape = [f"model.{name}" for name in (*_SHAPE, *(_EXPERTS if routed else ()))]
+    shape = [f"model.{name}" for name in (*_SHAPE, *_PARTS, *(_EXPERTS if routed else ()))]
     shape += [name for name in settings if name.startswith("model.fields.")]  # of one of Levanter's models
-    rates = [name for name in settings if name.startswith("optimizer.") and name.endswith(("lr", "warmup", "ratio"))]
-    rates += [name for name in settings if name.partition(".")[0] == "schedule"]
-    optimizer = "the recipe's optimizer" if settings["optimizer"] == OptimizerConfig.__name__ else settings["optimizer"]
+    objective = _listed(settings, _below("objective", settings))
+    start = record.first_weights
     return {
         "Seed": str(settings["seed"]),
         "Shape": _listed(settings, shape) + (", dense" if dense else ""),
+        **({"Started from": _model_in_words(start)} if start else {}),
+        **({"Loss": objective} if objective else {}),
         "Batch": _batches(run, record),
-        "Learning rates": f"{_listed(settings, rates)} ({optimizer})",
+        "Learning rates": _rates(record),
         "Tokenizer": f"{settings['model.vocab_size']:,} tokens, {_tokenizer(record)}",
         "Commit": _commits(record),
     }
@@ -39,6 +42,39 @@ def describe_setup(run: Run, record: RunRecord) -> dict[str, str]:
 def _listed(settings: Mapping[str, Any], names: list[str]) -> str:
     given = [name for name in names if settings.get(name) is not None]
     return ", ".join(f"{name.rpartition('.')[2]} {settings[name]}" for name in given)
+
+
+def _below(field: str, settings: Mapping[str, Any]) -> list[str]:
+    return [name for name in settings if name.partition(".")[0] == field]
+
+
+def _model_in_words(model: Reference) -> str:
+    name = checkpoint_in_words(label_of(model["step"], model["key"]), model.get("part"))
+    return f"{name}, whose own training is not counted here"
+
+
+def _rates(record: RunRecord) -> str:
+    """The rates as the run began, and as each fork or cooldown changed them."""
+    stretches: list[tuple[str, int]] = []
+    for phase in reversed(record.ancestry()):
+        rates = _rates_in(settings_of(phase.attempt.start))
+        if not stretches or stretches[-1][0] != rates:
+            stretches.append((rates, phase.config["start_step"]))
+    return "; then ".join(f"from update {step + 1:,}, {rates}" if step else rates for rates, step in stretches)
+
+
+def _rates_in(settings: Mapping[str, Any]) -> str:
+    """One training step's peak rates and schedule, without the settings that its schedule ignores."""
+    schedule, optimizer = settings["schedule"], settings["optimizer"]
+    cools, decays = schedule == Cooling.__name__, schedule in (Linear.__name__, WSD.__name__, Cosine.__name__)
+    endings = ("lr",) if cools else ("lr", "warmup", "ratio") if decays else ("lr", "warmup")
+    rates = _listed(settings, [name for name in settings if name.startswith("optimizer.") and name.endswith(endings)])
+    if cools:
+        course = f"a cooldown from {settings['schedule.share']:.3g} of that to nothing"
+    else:
+        course = _listed(settings, _below("schedule", settings))
+    optimizer = "the recipe's optimizer" if optimizer == OptimizerConfig.__name__ else optimizer
+    return f"{rates}, {course} ({optimizer})"
 
 
 def _batches(run: Run, record: RunRecord) -> str:

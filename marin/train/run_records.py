@@ -105,6 +105,12 @@ class RunRecord:
         return self.inputs.get("start")
 
     @property
+    def first_weights(self) -> Reference | None:
+        """The model that the whole run started from, unless it drew its weights."""
+        inputs = self.ancestry()[-1].inputs
+        return inputs.get("own_weights") or inputs.get("open_weights")
+
+    @property
     def is_fork(self) -> bool:
         return any(leg.kind in BRANCHES and leg.step == self.config["start_step"] for leg in self.legs)
 

@@ -150,6 +150,14 @@ def test_a_later_fit_stands_beside_the_forecast_that_the_hero_started_under(tmp_
     assert f"{later.final.loss:.4f}" in (result.path / "report.html").read_text()
 
 
+def test_a_run_without_midtraining_is_not_scored_as_before_it():
+    latest = predict(fixed_ratio(SIZES), HERO)
+    hero = dataclasses.replace(history(HERO.params), joins=[])
+    findings = ReportFindings("", hero, latest, {"pretrain": scores("web", 32)})
+    text = Page(render_page(findings, draw_charts(findings))).text
+    assert "After pretraining" in text and "midtraining" not in text
+
+
 def test_the_page_stands_alone_and_keeps_names_as_text():
     name = "<script>x</script>"
     source = {"name": name, "share": 0.25, "tokens": 5e10, "epochs": 1.5}

@@ -13,6 +13,7 @@ from marin.data import load_data_file, mix, prepare
 from marin.evaluate import evaluate, export, read_samples, read_scores, sample
 from marin.executor import Store
 from marin.model import AdamW
+from marin.report.setup import describe_setup
 from marin.scaling import Design, Size, ladder
 from marin.train import (
     WSD,
@@ -32,6 +33,7 @@ from marin.train import (
 )
 from marin.train.config import sequences_of
 from marin.train.monitoring.monitor import Monitor
+from marin.train.runs import training_record
 from tests.model.open_folders import random_tensors, write_model
 
 slow = pytest.mark.slow
@@ -45,6 +47,10 @@ def command(tiny, capfd, *words):
     capfd.readouterr()
     assert main([*map(str, words), "--prefix", str(tiny.prefix), "--json"]) == 0
     return json.loads(capfd.readouterr().out)
+
+
+def setup_of(tiny, name):
+    return describe_setup(read_run(name, prefix=tiny.prefix), training_record(Store(tiny.prefix), name))
 
 
 def tensors(folder):
@@ -91,6 +97,9 @@ def test_a_cooldown_goes_on_from_its_parents_rate_and_history_down_to_nothing(ti
     assert [(join.kind, join.step) for join in cooled.joins] == [("cooldown", at)]
     assert read_run(f"phases/cooled{at}", prefix=tiny.prefix) == cooled
     assert read_run("phases/trunk", prefix=tiny.prefix) == parent
+    before, after = setup_of(tiny, f"phases/cooled{at}")["Learning rates"].split("; then ")
+    assert "schedule WSD, decay 0.5" in before and "warmup" in before and "warmup" not in after
+    assert after.startswith(f"from update {at + 1}, ") and f"a cooldown from {share} of that to nothing" in after
 
 
 def test_a_cooldown_keeps_the_mixture_of_its_update_and_a_fork_of_it_keeps_cooling(tiny):
@@ -120,6 +129,9 @@ def test_a_ramp_reads_every_sequence_once_and_resumes_in_either_batch(tiny, keep
     assert read_run(result(tiny, fork("ramp/forked", whole, at=10))).metrics == history.metrics
     card = (result(tiny, export("ramp/export", whole)).path / "README.md").read_text()
     assert "| Larger batch | 13 to 40 | 8 x 16 | 3,584 |" in card
+    for batch, words in ((4, "the batch grew no further"), (8, "batch 4 became 8")):
+        held = export(f"ramp/export{batch}", fork(f"ramp/held{batch}", whole, at=10, batch=batch))
+        assert f"forked after update 10: {words}." in (result(tiny, held).path / "README.md").read_text()
 
 
 def test_a_ramp_doubles_and_later_steps_know_where_it_stands(tiny):
@@ -158,6 +170,9 @@ def test_what_cannot_be_trained_is_refused_when_it_is_declared(tiny, trunk, soup
         "is not a model": lambda: phase(start=tiny.corpus.tokenizer),
         "no checkpoint 41": lambda: cooldown("a", trunk, 41, 5),
         "whole numbers above 0": lambda: cooldown("a", trunk, 10, 0),
+        "mixture has the type ExecutorStep": lambda: cooldown("a", trunk, 10, 5, mixture=tiny.even.step),
+        "mixture has the type dict": lambda: fork("a", trunk, 10, mixture={"code": 1}),
+        "Make it an Operation": lambda: cooldown("a", trunk, 10, 5, operation=Resources(gpu=4)),
         "is not a training step": lambda: cooldown("a", soup, 10, 5),
         "Only a training step has checkpoints": lambda: export("a", soup, step=5),
         r"train\(start=\)": lambda: midtrain("a", trunk, tiny.even),
@@ -219,6 +234,9 @@ def test_a_new_phase_starts_from_the_same_weights_whatever_holds_them(tiny, trun
     assert train("third", spec, tiny.even, tiny.corpus.eval, start=steps[1]).config.phase == 2
     card = (result(tiny, export("next/card", steps[0])).path / "README.md").read_text()
     assert "| Started from | phases/trunk after update 40. Its own training is not counted here |" in card
+    started_from = setup_of(tiny, "next/run")["Started from"]
+    assert started_from.startswith("phases/trunk:") and "after update 40" in started_from
+    assert "Started from" not in setup_of(tiny, "phases/trunk")
 
 
 @slow

@@ -47,7 +47,9 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     origins = {name: _origin(record, row["result"]) for phase in phases for name, row in phase.sources.items()}
     started_from = record.open_model(config.origin)
     data_sets = sorted({data_set for data_set, _ in origins.values() if data_set})
-    start = _start(started_from, record.ancestry()[-1].inputs.get("own_weights"))
+    first = record.first_weights
+    is_as_fetched = first and first.get("subpath")  # an average or an export of open models is a whole output
+    start = _start(started_from, None if is_as_fetched else first)
     blocks = [
         *_heading(config, own_layout, started_from, data_sets),
         *_model(record.shape, (run.total_params, run.params), config.dtype, ("Started from", start)),
@@ -184,9 +186,12 @@ def _fork_changes(parent: RunRecord, child: RunRecord) -> str | None:
         return None
     changes = [
         change
-        for field in ("optimizer", "steps", "batch")
+        for field in ("optimizer", "steps")
         for change in config_differences(parent.config[field], child.config[field], field)
     ]
+    changes += config_differences(before.batch, fork.batch, "batch")
+    if before.batch == fork.batch == child.config["batch"] != parent.config["batch"]:
+        changes.append("the batch grew no further")
     changes += config_differences(parent.shape["context"], child.shape["context"], "context")
     if skipped := fork.sequence - before.sequence - (at - before.step) * before.batch:
         changes.append(f"{skipped:,} sequences skipped")
