@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,9 @@ def join_ranks(operation: Operation, ctx: Context) -> Iterator[None]:
     """Start JAX, together with the step's other ranks."""
     if operation.resources.gpu:
         os.environ.update(gpu_environment(operation))
+        # Batches and checkpoints pass through JAX's CPU back end, which JAX_PLATFORMS=cuda would leave out.
+        if (platforms := jax.config.jax_platforms) and "cpu" not in platforms.split(","):
+            jax.config.update("jax_platforms", f"{platforms},cpu")
     if ctx.world_size == 1:  # only rank 0 would fill it, and a gang must compile together or not at all
         cache_compilations()
     follow_emulator()  # checkpoints go through tensorstore
@@ -66,12 +70,19 @@ def gpu_environment(operation: Operation) -> dict[str, str]:
         # The Marin team runs this all-to-all without CUDA graphs, and without overlapping collectives with compute.
         without = ["--xla_gpu_enable_command_buffer=", "--xla_gpu_enable_latency_hiding_scheduler=false"]
         flags += [*RAGGED_XLA_FLAGS, *without]
-    settings = {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(card.usable)}  # the share that preflight counts on
+    settings = {}
+    if not os.environ.get("XLA_CLIENT_MEM_FRACTION"):  # the same setting, and JAX does not start under both names
+        settings["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(card.usable)  # the share that preflight counts on
     if operation.resources.nodes > 1 or card.name == "GB200":
         # For the Marin team, XLA's default allocator deadlocked and fragmented across a rack.
         settings["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
     settings = {name: os.environ.get(name, value) for name, value in settings.items()}
     return settings | {"XLA_FLAGS": " ".join([*flags, *os.environ.get("XLA_FLAGS", "").split()])}
+
+
+def memory_limit(device: jax.Device) -> float:
+    """The bytes that JAX may take. A CPU states no limit, and `cuda_async` states 0 if it is not to preallocate."""
+    return (device.memory_stats() or {}).get("bytes_limit") or math.inf
 
 
 def is_passing_fault(error: Exception) -> bool:

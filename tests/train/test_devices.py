@@ -48,3 +48,31 @@ def test_a_rack_gets_the_marin_teams_allocator_and_share_and_the_users_flags_com
     assert rack["XLA_FLAGS"].endswith(" --mine") and "ragged" not in rack["XLA_FLAGS"]
     node = gpu_environment(Operation(resources=Resources(gpu=8), kernels=Kernels(exchange="ragged")))
     assert "ragged_all_to_all" in node["XLA_FLAGS"] and "XLA_PYTHON_CLIENT_ALLOCATOR" not in node
+
+
+def test_jax_accepts_the_settings_beside_the_users_share_under_its_newer_name(monkeypatch):
+    from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
+
+    from marin.train.devices import gpu_environment
+
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.6")
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    for name, value in gpu_environment(Operation(resources=Resources(gpu=1))).items():
+        monkeypatch.setenv(name, value)
+    assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == 0.6
+
+
+def test_a_step_on_gpus_keeps_the_cpu_back_end_for_its_batches_and_checkpoints(monkeypatch):
+    import jax
+
+    from marin.train.devices import join_ranks
+
+    monkeypatch.setattr("marin.train.devices.gpu_environment", lambda operation: {})
+    jax.devices()  # JAX has then started, and does not look for the card
+    before = jax.config.jax_platforms
+    jax.config.update("jax_platforms", "cuda")
+    try:
+        with join_ranks(Operation(resources=Resources(gpu=1)), SimpleNamespace(world_size=1)):
+            assert jax.config.jax_platforms == "cuda,cpu"
+    finally:
+        jax.config.update("jax_platforms", before)

@@ -1,7 +1,5 @@
 """Putting stored weights on this machine's devices."""
 
-import math
-
 import jax
 from tokenizers import Tokenizer
 from upath import UPath
@@ -13,7 +11,7 @@ from marin.model.levanter.declared import AnyModel
 from marin.model.sharding import build_mesh
 from marin.overrides.tensorstore import follow_emulator
 from marin.train.checkpoints.state import load_model
-from marin.train.devices import cache_compilations
+from marin.train.devices import cache_compilations, memory_limit
 
 
 def load_here(model: AnyModel, folder: UPath, tokenizer: Tokenizer, bos_id: int, eos_id: int) -> TextModel:
@@ -21,7 +19,7 @@ def load_here(model: AnyModel, folder: UPath, tokenizer: Tokenizer, bos_id: int,
     follow_emulator()
     cache_compilations()
     mesh = build_mesh(model)
-    room = sum((device.memory_stats() or {}).get("bytes_limit", math.inf) for device in mesh.devices.flat)
+    room = sum(map(memory_limit, mesh.devices.flat))
     if 4 * model.total_params > room:
         raise MarinError(
             f"The weights take {4 * model.total_params / 1e9:,.1f} GB, and the GPUs here hold {room / 1e9:,.1f}. "

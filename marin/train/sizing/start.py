@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ from marin.model.kernels.checks import KernelCheck, check_kernels, with_plain
 from marin.model.levanter.declared import AnyModel
 from marin.train.cards import card_named
 from marin.train.config import RunSpec
-from marin.train.devices import on_any_rank
+from marin.train.devices import memory_limit, on_any_rank
 from marin.train.sizing.formula import changed, fitted, footprint
 
 
@@ -53,9 +52,8 @@ def sound_kernels(model: AnyModel, kernels: Kernels, ctx: Context) -> Kernels:
 
 
 def real_usable_bytes() -> float:
-    """What JAX may take on the smallest card of any rank. A CPU states no limit."""
-    limits = [(device.memory_stats() or {}).get("bytes_limit", math.inf) for device in jax.local_devices()]
-    megabytes = np.float32(min(limits) / 1e6)
+    """What JAX may take on the smallest card of any rank."""
+    megabytes = np.float32(min(map(memory_limit, jax.local_devices())) / 1e6)
     return float(np.min(multihost_utils.process_allgather(megabytes) if jax.process_count() > 1 else megabytes)) * 1e6
 
 

@@ -51,3 +51,10 @@ def test_a_wrong_kernel_gives_way_to_the_plain_one_with_a_warning(wrong_attentio
 def test_a_run_stops_if_the_plain_kernel_does_not_fit(wrong_attention):
     with pytest.raises(MarinError, match=r"WRONG ON THIS MACHINE.*The plain kernel needs about .* stops here"):
         start.ready_to_train(run_on("H100", context=32_768), wrong_attention)
+
+
+@pytest.mark.parametrize(("limit", "recompute"), [(10e9, True), (0, "elementwise")])
+def test_a_run_fits_its_real_card_unless_the_allocator_states_no_limit(monkeypatch, limit, recompute):
+    card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": limit})
+    monkeypatch.setattr(start.jax, "local_devices", lambda: [card])
+    assert settings(fitted(run_on("H100"), start.real_usable_bytes()))[0] == recompute
