@@ -78,6 +78,15 @@ class Operation:
         return card_named(self.card).peak_flops * self.utilisation * 3600
 
     @property
+    def memory_share(self) -> float:
+        """The share of each card that JAX is given. A step with part of a GPU leaves the rest to its neighbours."""
+        return card_named(self.card).usable * min(1, self.resources.gpu or 1)
+
+    @property
+    def usable_bytes(self) -> float:
+        return self.memory_share * card_named(self.card).memory_bytes
+
+    @property
     def devices(self) -> int:
         return self.resources.nodes * max(1, int(self.resources.gpu))
 

@@ -22,7 +22,6 @@ from marin.model.kernels.exchange import RAGGED_XLA_FLAGS
 from marin.model.levanter.declared import AnyModel
 from marin.model.sharding import build_mesh
 from marin.overrides.tensorstore import follow_emulator
-from marin.train.cards import card_named
 from marin.train.config import SLOW_SECONDS, Operation
 from marin.train.own_code import admit_parts
 
@@ -65,15 +64,15 @@ def join_ranks(operation: Operation, ctx: Context) -> Iterator[None]:
 
 def gpu_environment(operation: Operation) -> dict[str, str]:
     """What XLA must be told before it starts. The user's own settings win."""
-    card, flags = card_named(operation.card), list(_XLA_FLAGS)
+    flags = list(_XLA_FLAGS)
     if operation.devices > 1 and operation.kernels.exchange == "ragged":
         # The Marin team runs this all-to-all without CUDA graphs, and without overlapping collectives with compute.
         without = ["--xla_gpu_enable_command_buffer=", "--xla_gpu_enable_latency_hiding_scheduler=false"]
         flags += [*RAGGED_XLA_FLAGS, *without]
     settings = {}
     if not os.environ.get("XLA_CLIENT_MEM_FRACTION"):  # the same setting, and JAX does not start under both names
-        settings["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(card.usable)  # the share that preflight counts on
-    if operation.resources.nodes > 1 or card.name == "GB200":
+        settings["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(operation.memory_share)  # as preflight assumes
+    if operation.resources.nodes > 1 or operation.card == "GB200":
         # For the Marin team, XLA's default allocator deadlocked and fragmented across a rack.
         settings["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
     settings = {name: os.environ.get(name, value) for name, value in settings.items()}

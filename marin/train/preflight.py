@@ -110,15 +110,15 @@ def _permanent_checkpoints(step: ExecutorStep, nodes: Iterable[Node]) -> int:
 
 
 def _as_json(step: ExecutorStep, needs: Needs) -> dict[str, Any]:
-    """A step's figures for `--json`. One on CPUs has no usable memory, utilisation or days."""
-    on_gpus = needs.usable_bytes is not None
+    """A step's figures for `--json`. One on CPUs has no usable memory, and only whole GPUs have a speed."""
+    days = step.facts.get("days")
     return {
         "name": step.name,
         "peak_bytes": needs.peak_bytes,
         "usable_bytes": needs.usable_bytes,
         "peak_from": needs.peak_from,
-        "utilisation": step.config.operation.utilisation if on_gpus else None,
-        "days": step.facts["days"] if on_gpus else None,
+        "utilisation": step.config.operation.utilisation if days is not None else None,
+        "days": days,
         "formula_bytes": needs.formula_bytes,
         "compiled_bytes": needs.compiled_bytes,
         "host_bytes": needs.host_bytes,
@@ -145,5 +145,5 @@ def _row(step: ExecutorStep, needs: Needs, permanent: int) -> list[str]:
         {False: "nothing", True: "blocks"}.get(operation.kernels.recompute, "no matmul"),  # type: ignore[arg-type]
         size(sizes.checkpoint),
         size((permanent - 1 + _ROLLING_CHECKPOINTS) * sizes.checkpoint),  # the last takes the place of a rolling one
-        *([f"{figures['utilisation']:.1%}", f"{figures['days']:.3g}"] if needs.usable_bytes else ["-", "-"]),
+        *(["-", "-"] if figures["days"] is None else [f"{figures['utilisation']:.1%}", f"{figures['days']:.3g}"]),
     ]

@@ -15,7 +15,6 @@ from jax.sharding import AbstractMesh
 from marin.model import LevanterModel
 from marin.model.memory import activation_bytes, evaluation_bytes, levanter_activation_bytes, objective_bytes
 from marin.model.sharding import EXPERT, abstract_mesh
-from marin.train.cards import card_named
 from marin.train.config import RunSpec, count_microbatches
 from marin.train.scoring import TOKENS_PER_DEVICE
 from marin.train.sizing.programs import state_shapes
@@ -84,7 +83,7 @@ def fitted[R: RunSpec](run: R, usable_bytes: float = math.inf, sizes: Footprint 
         return run
     if not run.operation.resources.gpu:
         return changed(run, recompute="elementwise")
-    sizes, room = sizes or footprint(run), min(usable_bytes, card_named(run.operation.card).usable_bytes)
+    sizes, room = sizes or footprint(run), min(usable_bytes, run.operation.usable_bytes)
     return next((each for each in _quickest_first(run) if sizes.peak(each) <= room), changed(run, recompute=True))
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from marin.basics.formatting import byte_size
 from marin.model import ModelConfig
-from marin.train.cards import card_named
 from marin.train.config import RunSpec
 from marin.train.sizing.answers import Answer, ask, has_compiler
 from marin.train.sizing.formula import Footprint, changed, fitted, footprint, mesh_of, microbatch_sizes
@@ -23,7 +22,7 @@ class Needs:
     @property
     def usable_bytes(self) -> int | None:
         operation = self.run.operation
-        return round(card_named(operation.card).usable_bytes) if operation.resources.gpu else None
+        return round(operation.usable_bytes) if operation.resources.gpu else None
 
     @property
     def compiled_bytes(self) -> dict[str, int]:

@@ -15,7 +15,6 @@ from marin.errors import MarinError
 from marin.model import Kernels
 from marin.model.kernels.checks import KernelCheck, check_kernels, with_plain
 from marin.model.levanter.declared import AnyModel
-from marin.train.cards import card_named
 from marin.train.config import RunSpec
 from marin.train.devices import memory_limit, on_any_rank
 from marin.train.sizing.formula import changed, fitted, footprint
@@ -33,7 +32,7 @@ def ready_to_train[R: RunSpec](run: R, ctx: Context) -> R:
         return quickest
     plain = with_plain(run.operation.kernels, [check.name for check in failed])
     fallback = fitted(changed(run, **{check.name: getattr(plain, check.name) for check in failed}), room)
-    room, need = min(room, card_named(run.operation.card).usable_bytes), footprint(fallback).peak(fallback)
+    room, need = min(room, run.operation.usable_bytes), footprint(fallback).peak(fallback)
     if run.operation.resources.gpu and need > room:
         raise MarinError(
             f"{_describe(failed)} The plain kernel needs about {byte_size(need)} on each card, which has "

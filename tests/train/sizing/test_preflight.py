@@ -89,3 +89,12 @@ def test_a_batch_that_does_not_fit_names_a_microbatch_that_does(tiny, without_lo
 def test_a_model_that_does_not_fit_or_divide_fails_with_the_remedy(tiny, without_lowering, width, gpu, remedy):
     with pytest.raises(MarinError, match=remedy):
         check(tiny, on_gpus(tiny, recipe_shape(width), 56, gpu=gpu))
+
+
+def test_a_run_with_part_of_a_gpu_gets_that_part_of_its_memory(tiny, without_lowering, monkeypatch):
+    from marin.train.devices import gpu_environment
+
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    run = on_gpus(tiny, tiny.spec.model, 8, gpu=0.5)
+    assert gpu_environment(run.operation)["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.46"
+    assert re.search(r"H100 +36.8 GB", check(tiny, run))
