@@ -19,6 +19,7 @@ from marin.basics.user_cache import cache_folder
 from marin.executor import Attempt, Findings, Selection, Store
 from marin.executor.driver.driver import launch
 from marin.executor.store.storage import is_local, to_path
+from marin.train.cards import card_named
 from marin.train.config import RunSpec, TrainConfig
 from marin.train.rehearsal.buckets import bucket_checks
 from marin.train.rehearsal.record import Check, Record
@@ -197,5 +198,12 @@ def _advice(measured: list[tuple[ExecutorStep, Record]]) -> str:
     )
     if record.card is None or record.utilisation is None:
         return f"{total}\nPlans count days only for GPUs. There, a rehearsal gives the --card and --utilisation to use."
-    flags = f"--card {shlex.quote(record.card)} --utilisation {record.utilisation:.3g}"
-    return f"{total}\nTo plan at the speed of {step.name}, add: {flags}"
+    return f"{total}\nTo plan at the speed of {step.name}, add: {_flags(record.card, record.utilisation)}"
+
+
+def _flags(card_name: str, utilisation: float) -> str:
+    if utilisation <= 1:
+        return f"--card {shlex.quote(card_name)} --utilisation {utilisation:.3g}"
+    # The plan assumed too low a peak for a card that Marin does not know. Days follow from the product of the two.
+    card = card_named(card_name)
+    return f"--card {card.memory_bytes / 1e9:g}GB,{card.peak_flops * utilisation / 1e12:.0f}TFLOPS --utilisation 1"

@@ -8,7 +8,7 @@ import pytest
 from marin import executor_main
 from marin.executor import Action
 from marin.train import BatchRamp, card_named, midtrain, pretrain, rehearse
-from marin.train.rehearsal import buckets
+from marin.train.rehearsal import action, buckets
 
 slow = pytest.mark.slow
 
@@ -68,6 +68,10 @@ def test_a_failure_names_its_stage_and_keeps_what_was_measured_before(rehearsal,
     assert found.steps[0]["checkpoint_seconds"] is None
     assert not (tmp_path / "store").exists()
     assert "No space left" in next((tmp_path / "cache").rglob("step.*.log")).read_text()
+
+
+def test_an_unknown_card_that_beats_its_assumed_peak_gets_flags_that_a_plan_takes():
+    assert action._flags("79GB,100TFLOPS", 1.74) == "--card 79GB,174TFLOPS --utilisation 1"
 
 
 def details(monkeypatch, settings, sources=()):
