@@ -4,7 +4,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
 from jax._src.pallas.triton import gpu_info
+
+
+def has_started() -> bool:
+    """Whether JAX has read its settings and opened its devices. Every public way to ask would start it."""
+    return xla_bridge.backends_are_initialized()
 
 
 def introduce_to_triton(device: Any) -> None:

@@ -21,6 +21,7 @@ from marin.model import ModelConfig
 from marin.model.kernels.exchange import RAGGED_XLA_FLAGS
 from marin.model.levanter.declared import AnyModel
 from marin.model.sharding import build_mesh
+from marin.overrides.jax import has_started
 from marin.overrides.tensorstore import follow_emulator
 from marin.train.config import SLOW_SECONDS, Operation
 from marin.train.own_code import admit_parts
@@ -41,10 +42,7 @@ _XLA_FLAGS = (
 def join_ranks(operation: Operation, ctx: Context) -> Iterator[None]:
     """Start JAX, together with the step's other ranks."""
     if operation.resources.gpu:
-        os.environ.update(gpu_environment(operation))
-        # Batches and checkpoints pass through JAX's CPU back end, which JAX_PLATFORMS=cuda would leave out.
-        if (platforms := jax.config.jax_platforms) and "cpu" not in platforms.split(","):
-            jax.config.update("jax_platforms", f"{platforms},cpu")
+        _configure_for_gpus(operation, ctx)
     if ctx.world_size == 1:  # only rank 0 would fill it, and a gang must compile together or not at all
         cache_compilations()
     follow_emulator()  # checkpoints go through tensorstore
@@ -112,6 +110,20 @@ def cache_compilations() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _configure_for_gpus(operation: Operation, ctx: Context) -> None:
+    is_configured = _XLA_FLAGS[0] in os.environ.get("XLA_FLAGS", "")  # by an earlier step of this process
+    if has_started() and not is_configured and jax.default_backend() == "gpu":
+        ctx.warn(
+            "JAX started before this step could set XLA's flags and its share of the card, so a run that passed "
+            "preflight may not fit. If your script makes a JAX array as it is imported, the driver holds most of the "
+            "card too: make the array inside a function, or with NumPy."
+        )
+    os.environ.update(gpu_environment(operation))
+    # Batches and checkpoints pass through JAX's CPU back end, which JAX_PLATFORMS=cuda would leave out.
+    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
 
 
 def _start_distributed(ctx: Context) -> None:

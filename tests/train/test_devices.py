@@ -76,3 +76,18 @@ def test_a_step_on_gpus_keeps_the_cpu_back_end_for_its_batches_and_checkpoints(m
             assert jax.config.jax_platforms == "cuda,cpu"
     finally:
         jax.config.update("jax_platforms", before)
+
+
+def test_a_step_warns_once_if_jax_opened_the_card_before_it_was_configured(monkeypatch):
+    import jax
+
+    from marin.train.devices import join_ranks
+
+    jax.devices()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    warnings = []
+    for _ in range(2):
+        with join_ranks(Operation(resources=Resources(gpu=1)), SimpleNamespace(world_size=1, warn=warnings.append)):
+            assert ["JAX started before" in text for text in warnings] == [True]
