@@ -98,6 +98,8 @@ class Rehearsal:
             raise MarinError(f"The run asks for {operation.devices} devices, and got {found}. Check --backend.")
         if card and card.name != operation.card:
             found = f"Warning: the plan assumes {operation.card}, and got {found}. Give --card"
+        elif operation.resources.gpu and card is None:
+            found = f"Warning: the plan assumes {operation.card}, and got {found}. Unset JAX_PLATFORMS to use the cards"
         self._note(True, f"{found}.")
 
     def _try_clients(self) -> None:

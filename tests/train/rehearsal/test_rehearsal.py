@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from marin import executor_main
+from marin import Resources, executor_main
 from marin.executor import Action
 from marin.train import BatchRamp, card_named, midtrain, pretrain, rehearse
 from marin.train.rehearsal import action, buckets
@@ -72,6 +72,19 @@ def test_a_failure_names_its_stage_and_keeps_what_was_measured_before(rehearsal,
 
 def test_an_unknown_card_that_beats_its_assumed_peak_gets_flags_that_a_plan_takes():
     assert action._flags("79GB,100TFLOPS", 1.74) == "--card 79GB,174TFLOPS --utilisation 1"
+
+
+@slow
+def test_a_run_for_gpus_that_computes_on_the_cpu_is_told_why(tiny):
+    import jax
+
+    from marin.train.rehearsal.stages import Rehearsal
+
+    run = tiny.operated(resources=Resources(gpu=jax.device_count()))
+    trial = Rehearsal(run, SimpleNamespace(world_size=1))
+    trial._count_devices()
+    (check,) = trial._record.checks
+    assert check.detail.startswith("Warning:") and "Unset JAX_PLATFORMS" in check.detail
 
 
 def details(monkeypatch, settings, sources=()):
