@@ -31,7 +31,8 @@ def ready_to_train[R: RunSpec](run: R, ctx: Context) -> R:
     if not failed:
         return quickest
     plain = with_plain(run.operation.kernels, [check.name for check in failed])
-    fallback = fitted(changed(run, **{check.name: getattr(plain, check.name) for check in failed}), room)
+    safer = changed(run, **{check.name: getattr(plain, check.name) for check in failed})
+    fallback = fitted(safer, room)
     room, need = min(room, run.operation.usable_bytes), footprint(fallback).peak(fallback)
     if run.operation.resources.gpu and need > room:
         raise MarinError(
@@ -40,7 +41,9 @@ def ready_to_train[R: RunSpec](run: R, ctx: Context) -> R:
             "operation's kernels, such as attention='xla_flash'."
         )
     ctx.warn(_falling_back(failed))
-    return fallback
+    # With less memory to spare, the run may have taken a kernel for its loss that has not been checked yet.
+    is_checked = fallback.operation.kernels.loss in (quickest.operation.kernels.loss, "plain")
+    return fallback if is_checked else ready_to_train(safer, ctx)
 
 
 def sound_kernels(model: AnyModel, kernels: Kernels, ctx: Context) -> Kernels:
