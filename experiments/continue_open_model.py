@@ -83,7 +83,7 @@ def build(options: Options) -> list[ExecutorStep] | Action:
 
 
 def summarise(outcome: Outcome) -> None:
-    for step in outcome.steps:
+    for step in (step for step in outcome.steps if "active_params" in step.facts):  # the steps that train
         run = read_run(outcome[step])
         print(f"Held-out loss of {run.name}:")
         for row in filter(None, [run.initial, *run.evaluations[3::4]]):
