@@ -1,5 +1,7 @@
 import os
+import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,15 @@ def _private_environment(shared_folder):
     os.environ["MARIN_PREFLIGHT"] = "formula"  # the same with or without the CUDA packages
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared_folder / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _without_other_test_modules(request):
+    """Marin takes every loaded test module for the user's code, and would read and record them all in each plan."""
+    others = [name for name in sys.modules if re.fullmatch(r"tests\..*\btest_\w+", name)]
+    hidden = {name: sys.modules.pop(name) for name in others if name != request.module.__name__}
+    yield
+    sys.modules.update(hidden)
 
 
 @pytest.fixture(scope="session")

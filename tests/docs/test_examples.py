@@ -132,7 +132,7 @@ def run_experiment(script, flags):
         flags += ["--scale", "smoke"]
     for action in {"--preflight", "--rehearse"}.intersection(flags):  # tests/experiments and tests/train perform these
         flags.insert(flags.index(action) + 1, "false")
-    cached = script.name == "hero_535b.py" and flags == ["--scale", "smoke"]
+    cached = script.name == "hero_535b.py" and flags[:-2] in ([], ["--label", "base"]) and flags[-1] == "smoke"
     run_script(script, [*flags, *(["--backend", "inline"] if cached else ["--dry_run"])])
 
 

@@ -99,11 +99,9 @@ def test_a_live_node_that_fails_a_gang_is_left_out_while_there_is_a_spare(start,
         if node == bad and (ctx.name == "spared" or ctx.attempt == 1):
             raise Lost("a link is down")
     """
-    steps = (
-        "[stage.step(name, on_a_faulty_node, resources=Resources(gpu=1, nodes=nodes), version='1') "
-        "for name, nodes in dict(spared=3, whole=4).items()]"
-    )
-    start(steps, before=faulty).succeeds()
+    gang = "stage.step('{}', on_a_faulty_node, {}resources=Resources(gpu=1, nodes={}), version='1')"
+    # One after the other, so that the second gang does not hold the first one's spare.
+    start(f"[{gang.format('whole', gang.format('spared', '', 3) + '.output, ', 4)}]", before=faulty).succeeds()
     nodes = {(note["attempt"], note["rank"]): note["node"] for note in stage.notes("spared")}
     assert nodes[1, 1] not in {nodes[2, rank] for rank in range(3)}
     for name in ("spared", "whole"):  # without a spare, it gets the node again
