@@ -10,7 +10,7 @@ from filelock import FileLock
 from tests.emulator import gcs_emulator, gcs_prefix  # noqa: F401
 from tests.experiments.voyage import Voyage
 
-LONGEST_FILES = ("experiments/test_hero_535b.py", "train/test_cluster.py", "train/test_training.py")
+LONGEST_FILES = ("experiments/test_hero_535b.py", "train/test_cluster.py", "train/test_training.py", "test_phases.py")
 
 
 def pytest_configure():

@@ -185,7 +185,11 @@ def test_a_bucket_gives_the_same_voyage(smoke, gcs_prefix, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "scale", ["full", *(pytest.param(scale, marks=pytest.mark.optional) for scale in ("smoke", "local", "gpu", "node"))]
+    "scale",
+    [
+        pytest.param("full", marks=pytest.mark.compiler),  # by the formula, beside the tests that ask the compiler
+        *(pytest.param(scale, marks=pytest.mark.optional) for scale in ("smoke", "local", "gpu", "node")),
+    ],
 )
 def test_preflight_passes_and_runs_nothing(empty, scale):
     printed = empty.run("--scale", scale, "--preflight").stdout
