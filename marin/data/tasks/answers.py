@@ -1,0 +1,69 @@
+"""Finding the answer in what a model wrote, and comparing it with the right one. Nothing here runs the text.
+
+Generative tasks and the built-in rewards of reinforcement learning both judge by these.
+"""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+# A minus counts only where it cannot be a subtraction or a hyphen, so "10-5" ends in 5 and "x = -5" in -5.
+_NUMBER = re.compile(
+    r"""(?x)
+    (?P<minus> (?<![0-9A-Za-z)\]]) [-\u2212] (?:\\?\$|[£€¥])? )?
+    (?P<digits>
+        (?: \d{1,3} (?:,\d{3}(?!\d))+ | \d+ ) (?:\.\d+)? (?:[eE][-+]?\d{1,3}(?!\d))?
+      | (?<![\w.)]) \.\d+
+    )
+    (?: / (?P<below> [1-9]\d* ) )?
+    """
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_MARKED = re.compile(r"(?<!#)####[ \t]*(?=[-\u2212$£€¥.]*\d)(.*)")  # "#### Step 1" is a heading, and marks nothing
+_BOX = "\\boxed{"
+
+
+def final_number(text: str) -> str | None:
+    """The number that a text gives as its result, without thousands separators, or None if it has no number.
+
+    It is the one after GSM8K's mark `####`, or else the last in the last `\\boxed{}`, or else the last of all.
+    """
+    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace(",\\!", ","))
+    if marked := _MARKED.search(text):
+        found = list(_NUMBER.finditer(marked[1]))[:1]
+    else:
+        found = list(_NUMBER.finditer(boxed(text) or text))
+    if not found:
+        return None
+    minus, digits, below = found[-1].group("minus", "digits", "below")
+    return ("-" if minus else "") + digits.replace(",", "") + (f"/{below}" if below else "")
+
+
+def boxed(text: str) -> str | None:
+    """What the last `\\boxed{...}` holds, as in the solutions of MATH. None if there is none, or it is not closed."""
+    _, found, rest = text.rpartition(_BOX)
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", rest if found else ""):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return rest[: brace.start()].strip()
+    return None
+
+
+def same_number(written: str, reference: str) -> bool:
+    """Whether both texts have a final number, and of the same value: 1,000 is 1000.0, and 1/2 is 0.5."""
+    given, right = final_number(written), final_number(reference)
+    return given is not None and right is not None and _value(given) == _value(right)
+
+
+def same_text(written: str, reference: str) -> bool:
+    """Whether two texts are equal but for the space around them, and for how Unicode composes their accents."""
+    given, right = (unicodedata.normalize("NFC", text.strip()) for text in (written, reference))
+    return given == right
+
+
+def _value(number: str) -> Fraction:
+    # Through Decimal, since `int` refuses the thousands of digits that a model in a loop may write.
+    above, _, below = number.partition("/")
+    return Fraction(Decimal(above)) / Fraction(Decimal(below or 1))
