@@ -25,8 +25,9 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
 
 def browse(arguments: argparse.Namespace) -> int:
     """Serve a store to your web browser. Nothing is written."""
-    from data_browser.server import listen, serve
+    from data_browser.server import serve
     from data_browser.store import ConfinedStore
+    from marin.basics.listening import listen
 
     store = ConfinedStore(arguments.prefix)  # it may be empty still: the page then waits for the first launch
     if not store.storage.names(store.prefix):

@@ -1,6 +1,5 @@
 """The web server. It answers GET and HEAD only, and only to the host names that it was given."""
 
-import ipaddress
 import socket
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,9 +18,8 @@ from data_browser.pages import MEDIA_TYPES, POLICY, compile_templates, read_asse
 from data_browser.store import ConfinedStore, NotFound
 from data_browser.views.files import IMAGES, PAGES, stored_file, suffix_of
 from data_browser.visit import Audience, Visit
-from marin import MarinError
+from marin.basics.listening import host_names, is_loopback, server_config, url_of
 
-_LOOPBACK_NAMES = ["localhost", "127.0.0.1", "[::1]"]
 _HEADERS = {
     "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -53,8 +51,7 @@ def create_app(store: ConfinedStore, hosts: Sequence[str] = ()) -> Starlette:
             return PlainTextResponse(str(error), 404, _HEADERS)
 
     routes = [Route("/", page), Route("/static/{name}", asset), Route("/raw", raw), Route("/{view}", page)]
-    allowed = [*_LOOPBACK_NAMES, *(f"[{host}]" if host.count(":") > 1 else host.partition(":")[0] for host in hosts)]
-    guard = Middleware(TrustedHostMiddleware, allowed_hosts=[host.lower() for host in allowed], www_redirect=False)
+    guard = Middleware(TrustedHostMiddleware, allowed_hosts=host_names(hosts), www_redirect=False)
     return Starlette(routes=routes, middleware=[guard])
 
 
@@ -80,33 +77,14 @@ def _stored(store: ConfinedStore, path: str) -> Response:
     return StreamingResponse(chunks(), headers=headers, media_type=media_type or "application/octet-stream")
 
 
-def listen(host: str, ports: Sequence[int]) -> socket.socket:
-    """A socket on the first of the ports that is free."""
-    for port in ports:
-        try:
-            return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except (OSError, OverflowError) as error:
-            problem = getattr(error, "strerror", None) or error
-    raise MarinError(f"Cannot listen on {host}, port {ports[-1]}: {problem}. Choose another --port or --host.")
-
-
 def serve(store: ConfinedStore, listener: socket.socket, hosts: Sequence[str]) -> None:
-    address, port = listener.getsockname()[:2]
-    bound = ipaddress.ip_address(address)
-    if not bound.is_loopback:
+    if not is_loopback(listener):
         print(
             "There is no login: whoever can reach this port can read the store. "
             "Name this machine as they know it with --allow_host.",
             file=sys.stderr,
         )
-    shown = "localhost" if bound.is_unspecified else f"[{address}]" if bound.version == 6 else address
-    config = uvicorn.Config(
-        create_app(store, [*hosts, address]),
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        timeout_graceful_shutdown=2,
-    )
+    config = server_config(create_app(store, [*hosts, listener.getsockname()[0]]))
     compile_templates()
-    print(f"Serving {store.prefix} at http://{shown}:{port}/  (Ctrl-C stops it)", flush=True)
+    print(f"Serving {store.prefix} at {url_of(listener)}/  (Ctrl-C stops it)", flush=True)
     uvicorn.Server(config).run([listener])

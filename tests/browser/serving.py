@@ -9,8 +9,9 @@ from urllib.parse import urlencode
 
 import uvicorn
 
-from data_browser.server import create_app, listen
+from data_browser.server import create_app
 from data_browser.store import ConfinedStore
+from marin.basics.listening import listen
 
 
 class Site:
