@@ -138,19 +138,37 @@ def declare(options: Options, /, **changes: Any) -> Voyage:
 
     # Size the runs.
     design = sized(scale.design.changed(vocab_size=corpus.vocab_size), options, changes)
-    hero = design.hero_run
 
     # Mix: one mixture for the first 80% of every run, and one for the rest.
     pretraining, midtraining = mixtures(name, corpus, design)
 
-    # Train the ladder, and put the forecast on record.
+    # Train the ladder, and then the hero.
     rungs = ladder(name, design.rung_runs, pretraining, midtraining, corpus.eval)
+    return declare_hero(name, options, corpus, design, pretraining, midtraining, rungs)
+
+
+def declare_hero(
+    name: str,
+    options: Options,
+    corpus: Corpus,
+    design: Design,
+    pretraining: Mixture,
+    midtraining: Mixture,
+    rungs: dict[str, ExecutorStep],
+    pretrained_in: str | None = None,
+) -> Voyage:
+    """Declare all that follows the ladder, in the folder `name`.
+
+    A voyage that differs from another only in midtraining shares the hero's pretraining in the folder `pretrained_in`.
+    """
+    # Put the forecast on record.
+    hero = design.hero_run
     fitted = fit(f"{name}/fit", rungs, method=options.fit)
     target = Target(params=hero.model.active_params, tokens=hero.total_tokens, flops=hero.total_flops)
     outlook = forecast(f"{name}/forecast", fitted, target, max_backtest_error=options.max_backtest_error)
 
     # Train the hero. `after` is in no key, so a new fit retrains nothing.
-    pretrained = pretrain(f"{name}/hero/pretrain", hero, pretraining, corpus.eval, after=[outlook])
+    pretrained = pretrain(f"{pretrained_in or name}/hero/pretrain", hero, pretraining, corpus.eval, after=[outlook])
     has_midtraining = hero.pretrain_steps < hero.steps
     midtrained = midtrain(f"{name}/hero/midtrain", pretrained, midtraining) if has_midtraining else pretrained
 
