@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import shlex
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ from marin.basics.number_text import parse_quantity
 from marin.errors import MarinError
 from marin.scaling.curves import HEALTH_FIGURES, Curve, Point
 from marin.scaling.results import Target
-from marin.scaling.tables import Row, csv_text, read_rows
+from marin.scaling.tables import SUMMARY_ROWS, Row, csv_text, name_key, read_rows
 
 FIELDS = ("run", "params", "tokens", "total_tokens", "loss", "flops", *HEALTH_FIGURES)
 RUN_FIELDS = ("params", "total_tokens")
@@ -24,14 +23,7 @@ _SMALL_FIELDS = ("loss", *HEALTH_FIGURES)  # never in the thousands, so a mark i
 _SMALLEST_COUNT = 1000  # below this, a size is surely in millions or billions
 _GIVE_A_UNIT = "Give the full count, or add its unit, as in 160M or 48B"
 _ROUNDING = 0.02  # how far a run's figures may disagree: tables round them, and runs overshoot by a batch
-_SUMMARY_ROWS = ("total", "totals", "grandtotal", "sum", "average", "mean")
 _UNFINISHED = ("crashed", "failed", "killed", "preempted", "running")  # the states that W&B gives such runs
-# How people, spreadsheets, R, pandas, databases and scripts write that there is no value.
-_ABSENT = (
-    *("-", "--", "\u2013", "\u2014", "\u2212", ".", "?", "n/a", "n.a.", "na", "#n/a", "#na", "<na>", "\\n"),
-    *("null", "none", "nil", "missing", "undefined"),
-)
-_NAN = ("nan", "-nan", "+nan")
 
 
 @dataclass(frozen=True)
@@ -111,22 +103,8 @@ def _same_run(first: Curve, second: Curve) -> bool:
     return same_size and any(round(point.loss, 4) in losses for point in second.points)
 
 
-def _has(row: Row, name: str) -> bool:
-    return name in row.cells and row.cells[name].casefold() not in _ABSENT and not _is_nan(row, name)
-
-
-def _is_nan(row: Row, name: str) -> bool:
-    return row.cells.get(name, "").casefold() in _NAN
-
-
 def _state(row: Row) -> str:
-    return row.cells["state"].casefold() if _has(row, "state") else ""
-
-
-def _name_key(name: str) -> str:
-    """A run's name in a normal form, so that a slightly different spelling in one row does not split the run in two."""
-    visible = (c for c in unicodedata.normalize("NFKC", name) if c.isprintable() and not c.isspace())
-    return "".join(visible).casefold().rstrip(".:")
+    return row.cells["state"].casefold() if row.has("state") else ""
 
 
 class _Reader:
@@ -139,10 +117,10 @@ class _Reader:
         rows = read_rows(
             path, columns, list(dict.fromkeys(["loss", "tokens", *required, *options.columns])), options.encoding
         )
-        evaluated = [row for row in rows if _has(row, "loss")]
+        evaluated = [row for row in rows if row.has("loss")]
         if not evaluated:
             raise MarinError(f"{path} has a header, but no row with a loss.")
-        if skipped := [row for row in rows if not _has(row, "loss")]:
+        if skipped := [row for row in rows if not row.has("loss")]:
             self.notes.append(f"Rows without a loss were skipped: {len(skipped)}, from row {skipped[0].number}.")
         marks = {mark for row in evaluated for mark in ".," if mark in row.cells["loss"]}
         self.decimal_mark = marks.pop() if len(marks) == 1 else None
@@ -150,13 +128,13 @@ class _Reader:
         spellings: dict[str, str] = {}
         for row in evaluated:
             name = self._run_of(row)
-            if (key := _name_key(name)) in _SUMMARY_ROWS:
+            if (key := name_key(name)) in SUMMARY_ROWS:
                 self.notes.append(f"Row {row.number}, {name!r}, was skipped as a spreadsheet's summary.")
             else:
                 self.runs.setdefault(run := spellings.setdefault(key, name), []).append(row)
                 if run != name:
                     self.notes.append(f"{name!r} is taken to be the run {run!r}.")
-        self._refuse_divergence([row for row in rows if _is_nan(row, "loss")], rows)
+        self._refuse_divergence([row for row in rows if row.is_nan("loss")], rows)
         self.runs = {run: self._without_unfinished_namesakes(run, rows) for run, rows in self.runs.items()}
 
     def _refuse_divergence(self, nans: list[Row], rows: list[Row]) -> None:
@@ -166,12 +144,12 @@ class _Reader:
         missing only in a run that did not finish, or where the table shows that it writes missing values so.
         """
         nans = [row for row in nans if _state(row) not in _UNFINISHED]
-        if not nans or any(_is_nan(row, name) for row in rows if _has(row, "loss") for name in row.cells):
+        if not nans or any(row.is_nan(name) for row in rows if row.has("loss") for name in row.cells):
             return
-        reached = {_name_key(run): max(self._required(row, "tokens") for row in own) for run, own in self.runs.items()}
-        if not any((self._number(row, "tokens") or 0) <= reached.get(_name_key(self._run_of(row)), -1) for row in nans):
+        reached = {name_key(run): max(self._required(row, "tokens") for row in own) for run, own in self.runs.items()}
+        if not any((self._number(row, "tokens") or 0) <= reached.get(name_key(self._run_of(row)), -1) for row in nans):
             problem = "is not a number. If the run diverged, remove it. If this row is no evaluation, empty the cell"
-            raise self._error(nans[0], "loss", problem)
+            raise nans[0].error(self.path, "loss", problem)
 
     def _without_unfinished_namesakes(self, run: str, rows: list[Row]) -> list[Row]:
         """Drop an unfinished run that has a finished one of the same name.
@@ -193,7 +171,7 @@ class _Reader:
         if "run" in row.cells:
             return row.cells["run"]
         if "run" in row.headings:
-            raise self._error(row, "run", "is empty. Every row needs its run's name")
+            raise row.error(self.path, "run", "is empty. Every row needs its run's name")
         sizes = [self._number(row, name) for name in RUN_FIELDS]
         return "/".join(short_count(size) for size in sizes if size) or "run"
 
@@ -205,7 +183,7 @@ class _Reader:
             twin = by_tokens.setdefault(tokens, row)
             if self._required(twin, "loss") != self._required(row, "loss"):
                 problem = f"differs from row {twin.number}, which has the same run and tokens. Remove one of the two"
-                raise self._error(row, "loss", problem)
+                raise row.error(self.path, "loss", problem)
         by_tokens.pop(0, None)  # An evaluation before training says nothing about the run.
 
         params = self._constant(run, rows, "params")
@@ -227,13 +205,13 @@ class _Reader:
         points, flops = [], None
         for tokens, row in sorted(by_tokens.items()):
             if tokens > budget * (1 + _ROUNDING):
-                raise self._error(row, "tokens", f"is more than the run's total_tokens, {short_count(budget)}")
+                raise row.error(self.path, "tokens", f"is more than the run's total_tokens, {short_count(budget)}")
             health = {name: self._number(row, name) for name in HEALTH_FIGURES}
             points.append(Point(tokens / budget, self._required(row, "loss"), **health))
             if (spent := self._number(row, "flops")) is not None:
                 flops = spent / tokens * budget
                 if not 0.25 < flops / (6 * params * budget) < 1000:
-                    raise self._error(row, "flops", "is far from 6 x params x tokens. Give the FLOPs spent so far")
+                    raise row.error(self.path, "flops", "is far from 6 x params x tokens. Give the FLOPs spent so far")
         if by_tokens and budget < _SMALLEST_COUNT:
             raise self._too_small(by_tokens[max(by_tokens)], "tokens")
         return Curve(run, params, budget, flops, tuple(points))
@@ -251,30 +229,26 @@ class _Reader:
             if not math.isclose(value, stated[0][0], rel_tol=_ROUNDING):
                 first = stated[0][1]
                 problem = f"differs from {first.cells[name]!r} in row {first.number}. Give each run a name of its own"
-                raise self._error(row, name, problem)
+                raise row.error(self.path, name, problem)
         return max(value for value, _ in stated) if stated else self.defaults.get(name)
 
     def _required(self, row: Row, name: str) -> float:
         value = self._number(row, name)
         if value is None:
-            raise self._error(row, name, "is empty. Fill it in, or remove the row")
+            raise row.error(self.path, name, "is empty. Fill it in, or remove the row")
         if name == "loss" and not 0 < value < _SMALLEST_COUNT:
-            raise self._error(row, name, "is not a loss. Give the held-out loss in nats")
+            raise row.error(self.path, name, "is not a loss. Give the held-out loss in nats")
         return value
 
     def _number(self, row: Row, name: str) -> float | None:
-        if not _has(row, name):
+        if not row.has(name):
             return None
         text = row.cells[name]
         own_mark = "," if "," in text else "."
         try:
             return parse_quantity(text, own_mark if name in _SMALL_FIELDS else self.decimal_mark)
         except ValueError as problem:
-            raise self._error(row, name, str(problem)) from None
+            raise row.error(self.path, name, str(problem)) from None
 
     def _too_small(self, row: Row, name: str) -> MarinError:
-        return self._error(row, name, f"is too small. {_GIVE_A_UNIT}")
-
-    def _error(self, row: Row, name: str, problem: str) -> MarinError:
-        value = repr(row.cells[name][:60]) if name in row.cells else "the cell"
-        return MarinError(f"{self.path}, row {row.number}, column {row.headings[name]!r}: {value} {problem}.")
+        return row.error(self.path, name, f"is too small. {_GIVE_A_UNIT}")

@@ -8,6 +8,7 @@ import io
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,13 @@ MAX_TITLE_ROWS = 50
 # Markdown's fences and comments are blanked, so that rows keep their numbers. `#3,60M` is a row, by its delimiter.
 _REMARK = re.compile(r"^(?:```|//|#(?![^\r\n]*[,;\t|]))[^\r\n]*", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\[\s*)?\{")
+# How people, spreadsheets, R, pandas, databases and scripts write that there is no value.
+_ABSENT = (
+    *("-", "--", "\u2013", "\u2014", "\u2212", ".", "?", "n/a", "n.a.", "na", "#n/a", "#na", "<na>", "\\n"),
+    *("null", "none", "nil", "missing", "undefined"),
+)
+_NAN = ("nan", "-nan", "+nan")
+SUMMARY_ROWS = ("total", "totals", "grandtotal", "sum", "average", "mean")  # as `name_key` spells them
 
 type _Cells = tuple[int, dict[int, str]]  # a row's number in the file, and its cells that are not empty, by column
 type _View = dict[str, int]  # the column of each field
@@ -40,17 +48,56 @@ class Row:
     cells: dict[str, str]
     headings: Mapping[str, str]
 
+    def has(self, field: str) -> bool:
+        return field in self.cells and self.cells[field].casefold() not in _ABSENT and not self.is_nan(field)
 
-def read_rows(path: str, columns: Mapping[str, str], required: Sequence[str], encoding: str | None = None) -> list[Row]:
+    def is_nan(self, field: str) -> bool:
+        return self.cells.get(field, "").casefold() in _NAN
+
+    def error(self, path: str, field: str, problem: str) -> MarinError:
+        value = repr(self.cells[field][:60]) if field in self.cells else "the cell"
+        return MarinError(f"{path}, row {self.number}, column {self.headings[field]!r}: {value} {problem}.")
+
+
+@dataclass(frozen=True)
+class _Fields:
+    """Which fields a heading names: those that `by_heading` lists for it, and `<family>.<name>` for itself."""
+
+    by_heading: Mapping[str, list[str]]
+    families: Sequence[str]
+
+    def named_by(self, heading: str) -> tuple[str | None, list[str]]:
+        """The fields in a column, and its run if the heading reads `<run> - <metric>`, as in a W&B chart's export."""
+        if named := self._of(heading):
+            return None, named
+        run, _, metric = heading.rpartition(" - ")
+        return run or None, self._of(metric) if run else []
+
+    def _of(self, heading: str) -> list[str]:
+        family, _, name = (" ".join(part.split()) for part in heading.partition("."))
+        is_member = name and _simplified(family) in self.families and not name.endswith(("__MIN", "__MAX"))
+        own = [f"{_simplified(family)}.{name}"] if is_member else []
+        return [field for field in self.by_heading.get(_simplified(heading), []) if field not in own] + own
+
+
+def read_rows(
+    path: str,
+    columns: Mapping[str, str],
+    required: Sequence[str],
+    encoding: str | None = None,
+    families: Sequence[str] = (),
+) -> list[Row]:
     """The rows of a table. `columns` gives the heading to look for, by field.
 
+    With "loss" among `families`, every column `loss.<name>` is a field too. A row's `headings` list them in order.
     With `tokens=total_tokens`, that column does not also count as the field `total_tokens`, unless that is `required`.
     """
     taken = {_simplified(heading) for field, heading in columns.items() if field in required}
     columns = {field: name for field, name in columns.items() if field in required or _simplified(name) not in taken}
-    fields: dict[str, list[str]] = {}
+    by_heading: dict[str, list[str]] = {}
     for field, heading in columns.items():
-        fields.setdefault(_simplified(heading), []).append(field)
+        by_heading.setdefault(_simplified(heading), []).append(field)
+    fields = _Fields(by_heading, families)
     text = _REMARK.sub("", read_text(path, encoding))
     header, rows = _json_table(text, path) if _JSON_START.match(text) else _delimited_table(text, path, fields)
     views = _views(header, fields, path)
@@ -80,6 +127,12 @@ def read_text(path: str, encoding: str | None = None) -> str:
     return text
 
 
+def name_key(name: str) -> str:
+    """A run's name in a normal form, so that a slightly different spelling in one row does not split the run in two."""
+    visible = (c for c in unicodedata.normalize("NFKC", name) if c.isprintable() and not c.isspace())
+    return "".join(visible).casefold().rstrip(".:")
+
+
 def csv_text(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
@@ -93,12 +146,12 @@ def csv_text(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
     return text.getvalue()
 
 
-def _delimited_table(text: str, path: str, fields: Mapping[str, list[str]]) -> tuple[Sequence[str], Iterator[_Cells]]:
+def _delimited_table(text: str, path: str, fields: _Fields) -> tuple[Sequence[str], Iterator[_Cells]]:
     layout = delimited.find_layout(
         text,
         is_tsv=path.lower().endswith(".tsv"),
         header_within=MAX_TITLE_ROWS + 1,
-        names_in=lambda cells: len({field for cell in cells for field in _named_by(cell.strip(), fields)[1]}),
+        names_in=lambda cells: len({field for cell in cells for field in fields.named_by(cell.strip())[1]}),
     )
     if layout is None:
         raise MarinError(f"{path} is empty. It needs a header, and a row for each evaluation.")
@@ -149,19 +202,11 @@ def _json_table(text: str, path: str) -> tuple[Sequence[str], Iterator[_Cells]]:
     return list(columns), iter(rows)
 
 
-def _named_by(heading: str, fields: Mapping[str, list[str]]) -> tuple[str | None, list[str]]:
-    """The fields in a column, and its run if the heading reads `<run> - <metric>`, as in the export of a W&B chart."""
-    if named := fields.get(_simplified(heading)):
-        return None, named
-    run, _, metric = heading.rpartition(" - ")
-    return run or None, fields.get(_simplified(metric), []) if run else []
-
-
-def _views(header: Sequence[str], fields: Mapping[str, list[str]], path: str) -> dict[str | None, _View]:
+def _views(header: Sequence[str], fields: _Fields, path: str) -> dict[str | None, _View]:
     """Where each field is: for each run that has columns of its own, or else once, under None."""
     views: dict[str | None, _View] = {None: {}}
     for column, heading in enumerate(header):
-        run, named = _named_by(heading, fields)
+        run, named = fields.named_by(heading)
         for field in named:
             if (first := views.setdefault(run, {}).setdefault(field, column)) != column:
                 raise MarinError(f"{path}: columns {first + 1} and {column + 1} are both {heading!r}. Remove one.")
