@@ -14,8 +14,8 @@ from marin.cli.common import add_command, open_store, plain, print_json
 from marin.errors import MarinError
 
 if TYPE_CHECKING:
-    from marin.evaluate.generation import TextModel
     from marin.executor import Store
+    from marin.generate.text_model import TextModel
 
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 _FOLDER_KINDS = {"ExportConfig": "export", "AverageConfig": "average", "FetchConfig": "open model"}
@@ -24,14 +24,19 @@ _REORDERING = {"LRE", "RLE", "PDF", "LRO", "RLO", "LRI", "RLI", "FSI", "PDI"}  #
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "generate", generate, lists=True)
-    parser.add_argument("source", metavar="RUN", help="a run such as local/hero, any other model's name, or its folder")
+    add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", default="", help="left out, the model starts a document")
-    parser.add_argument("--step", type=int, help="of the run's checkpoint (default: its latest)")
     parser.add_argument("--max_tokens", type=int, help="stop here, unless the document ends first (default: 48)")
     parser.add_argument("--temperature", type=float, help="0 takes the likeliest token (default: 0.8)")
     parser.add_argument("--top_p", type=float, help="keep the likeliest tokens with this probability (default: 0.95)")
     parser.add_argument("--top_k", type=int, help="keep this many of the likeliest tokens (default: all)")
     parser.add_argument("--seed", type=int, help="default: 0")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, metavar: str = "RUN") -> None:
+    """What `load_text_model` reads."""
+    parser.add_argument("source", metavar=metavar, help="a run such as local/hero, any other model's name, or a folder")
+    parser.add_argument("--step", type=int, help="of the run's checkpoint (default: its latest)")
     parser.add_argument("--parts", metavar="FILE.py", help="run this file for the classes of the model's own parts")
 
 
@@ -40,24 +45,24 @@ def generate(arguments: argparse.Namespace) -> None:
 
     The run may be still training. The same seed gives the same text.
     """
-    from marin.evaluate.config import Sampling, check_prompt
+    from marin.evaluate.config import Sample, Sampling
+    from marin.generate.requests import check_prompt
 
     sampling = Sampling(**{name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None})
     check_prompt(arguments.prompt)
-    logging.getLogger("levanter").setLevel(logging.ERROR)  # it warns of each weight that a model does without
-    model = _load(arguments)
-    from marin.evaluate.generation import continuations
-
-    if (length := len(model.encode(arguments.prompt))) > model.context:
+    model = load_text_model(arguments)
+    (request,) = model.requests([arguments.prompt], **dataclasses.asdict(sampling))
+    if (length := len(request.prompt)) > model.context:
         _note(f"The prompt has {length:,} tokens, and the model sees only the last {model.context:,} at any time.")
-    shown = 0
-    for (sample,) in continuations(model, [arguments.prompt], sampling):
+    sampler = model.sampler_for([request], slots=1)
+    completion, shown = sampler.submit(request), 0
+    while sampler.step():
         if not arguments.json:
-            text = sample.prompt + sample.completion
+            text = arguments.prompt + completion.text
             print(for_terminal(text[shown:]), end="", flush=True)
             shown = len(text)
     if arguments.json:
-        print_json(dataclasses.asdict(sample))
+        print_json(dataclasses.asdict(Sample(arguments.prompt, completion.text, completion.finish == "end")))
     else:
         print()
 
@@ -77,9 +82,11 @@ def _note(text: str) -> None:
     print(plain(text), file=sys.stderr)
 
 
-def _load(arguments: argparse.Namespace) -> TextModel:
+def load_text_model(arguments: argparse.Namespace) -> TextModel:
+    """The model that a command names."""
     from marin.evaluate.exports.loading import CONFIG_FILE, load_folder
 
+    logging.getLogger("levanter").setLevel(logging.ERROR)  # it warns of each weight that a model does without
     source = arguments.source
     if "://" in source or source.startswith(("/", ".", "~")) or os.path.isfile(os.path.join(source, CONFIG_FILE)):
         folder = source

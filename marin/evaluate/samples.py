@@ -10,8 +10,9 @@ from marin.basics.stored import read_stored, write_stored
 from marin.data import read_tokenizer
 from marin.data.tokens.tokenizer import corrected_for_special_tokens, load_tokenizer
 from marin.errors import MarinError
-from marin.evaluate.config import Sample, Sampling, check_prompt
+from marin.evaluate.config import Sample, Sampling
 from marin.executor.upkeep.named import Prefix, Result, result_file
+from marin.generate.requests import check_prompt
 from marin.model.levanter.declared import AnyModel
 from marin.train import Operation
 from marin.train.config import SLOW_SECONDS
@@ -64,22 +65,26 @@ def sample(
 
 @corrected_for_special_tokens(lambda config: [config.tokenizer])
 def write_samples(config: SampleConfig, ctx: Context) -> None:
-    from marin.evaluate.generation import TextModel, continuations
+    from marin.generate.text_model import TextModel
     from marin.train.checkpoints.state import load_model
     from marin.train.devices import join_ranks, model_mesh
     from marin.train.sizing.start import sound_kernels
 
     tokenizer = load_tokenizer(config.tokenizer)
-    markers, samples = read_tokenizer(config.tokenizer), list[Sample]()
+    markers = read_tokenizer(config.tokenizer)
     with join_ranks(config.operation, ctx), model_mesh(config.model, config.operation) as mesh:
         kernels = sound_kernels(config.model, config.operation.kernels, ctx)
         network = load_model(config.model, kernels, config.checkpoint.path, mesh)
         model = TextModel(network, mesh, tokenizer, markers.bos_id, markers.eos_id)
-        if long := sum(len(model.encode(prompt)) > model.context for prompt in config.prompts):
+        requests = model.requests(config.prompts, **asdict(config.sampling))
+        if long := sum(len(request.prompt) > model.context for request in requests):
             ctx.warn(f"{long} of the prompts exceed the context of {model.context} tokens. The model saw their ends.")
-        for done, so_far in enumerate(continuations(model, config.prompts, config.sampling), 1):
-            samples = so_far
-            ctx.progress(done, config.sampling.max_tokens)
+        sampler, most = model.sampler_for(requests), config.sampling.max_tokens
+        completions = [sampler.submit(request) for request in requests]
+        while sampler.step():
+            ctx.progress(sum(most if each.finish else len(each.ids) for each in completions), most * len(requests))
+    pairs = zip(config.prompts, completions, strict=True)
+    samples = [Sample(prompt, completion.text, completion.finish == "end") for prompt, completion in pairs]
     if ctx.rank == 0:
         write_stored(
             ctx.output / SAMPLES_FILE, {"sampling": asdict(config.sampling), "samples": [*map(asdict, samples)]}

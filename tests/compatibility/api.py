@@ -22,7 +22,7 @@ HANDED = {
     "Measured": "marin.scaling.trials.comparison:Measured",
     "Seeds": "marin.scaling.trials.comparison:Seeds",
     "SweepPoint": "marin.scaling.trials.sweeps:SweepPoint",
-    "TextModel": "marin.evaluate.generation:TextModel",
+    "TextModel": "marin.generate.text_model:TextModel",
     "Variant": "marin.scaling.trials.comparison:Variant",
 }
 

@@ -3,62 +3,24 @@
 import json
 import subprocess
 import sys
-from collections import Counter
 
-import numpy as np
 import pytest
 
 from marin import MarinError
 from marin.cli import main
 from marin.cli.generate import for_terminal
 from marin.evaluate import read_samples, sample
-from marin.evaluate.config import Sampling
 from marin.executor.upkeep.catalog import find
 from marin.train import checkpoint
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("settings", "weights"),
-    [
-        ({}, [1, 5, 0, 3, 1]),
-        ({"temperature": 0.5}, [1, 25, 0, 9, 1]),
-        ({"temperature": 0}, [0, 1, 0, 0, 0]),
-        ({"temperature": 1e-320}, [0, 1, 0, 0, 0]),
-        ({"top_p": 0.6}, [0, 5, 0, 3, 0]),
-        ({"top_k": 3}, [1, 5, 0, 3, 0]),
-    ],
-)
-def test_tokens_are_drawn_with_the_probabilities_asked_for(settings, weights):
-    from marin.evaluate.generation import choose
-
-    logits, rng = np.array([0, np.log(5), -np.inf, np.log(3), 0], np.float32), np.random.default_rng(0)
-    sampling = Sampling(**{"temperature": 1, "top_p": 1} | settings)
-    drawn = Counter(choose(logits, sampling, rng) for _ in range(3000))
-    assert set(drawn) == set(np.flatnonzero(weights))
-    assert [drawn[token] / 3000 for token in range(5)] == pytest.approx(np.array(weights) / sum(weights), abs=0.03)
-
-
-def test_greedy_text_follows_the_logits_as_the_window_slides_and_compiles_once(model):
-    from marin.evaluate.generation import _logits_at
-
+def test_greedy_text_follows_the_logits_as_the_window_slides(model):
     ids = model.encode("the ladder")
     for _ in range(24):
         ids.append(int(model.logits(ids[-model.context :])[-1].argmax()))
-    _logits_at.clear_cache()
     assert "the ladder" + model.generate("the ladder", temperature=0, max_tokens=24) == model.tokenizer.decode(ids)
-    assert _logits_at._cache_size() == 1
-
-
-def test_a_character_appears_only_when_whole_and_the_documents_end_stops_the_text(model, monkeypatch):
-    from marin.evaluate import generation
-
-    script = iter([*model.encode("é漢")[1:], model.tokenizer.token_to_id("<|eos|>")])
-    monkeypatch.setattr(generation, "choose", lambda *_: next(script))
-    stream = [each for (each,) in generation.continuations(model, ["🙂"], Sampling())]
-    assert [each.completion for each in stream] == ["", "é", "é", "é", "é漢", "é漢"]
-    assert [each.ended for each in stream] == [False] * 5 + [True]
 
 
 def test_samples_are_seeded_and_the_command_repeats_them(home, model, generate):

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from upath import UPath
 
-    from marin.evaluate.generation import TextModel
     from marin.executor.store.records import PartRecord
+    from marin.generate.text_model import TextModel
 
 _COPIES_OF_WEIGHTS = 2  # loading holds the weights twice: as read, and on the device
 
@@ -49,7 +49,7 @@ def load_export(folder: str | os.PathLike[str] | UPath | Input, *, parts: Sequen
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise MarinError(f"{path / CONFIG_FILE} is damaged ({error!r}). Copy or export the model again.") from None
     tokenizer = _read_tokenizer(path)
-    return _load(model, path, tokenizer, *markers)
+    return _load(model, path, path, tokenizer, *markers)
 
 
 def load_folder(url: str, *, parts: Sequence[Any] = ()) -> TextModel:
@@ -65,7 +65,7 @@ def load_folder(url: str, *, parts: Sequence[Any] = ()) -> TextModel:
         lambda name: file if (file := words / name).is_file() else None, url, model.vocab_size, padded=True
     )
     shape = dataclasses.replace(model, context=min(model.context, OPEN_CONTEXT))
-    return _load(shape, weights, tokenizer, markers.bos_id, markers.eos_id)
+    return _load(shape, weights, words, tokenizer, markers.bos_id, markers.eos_id)
 
 
 def _is_marins(folder: UPath) -> bool:
@@ -85,14 +85,16 @@ def load_checkpoint(record: RunRecord, part: PartRecord, *, parts: Sequence[Any]
     tokenizer, markers, entry = _read_tokenizer(result.path), read_tokenizer(result), record.attempt.entry
     if problems := entry.reread().part_damage([part]).get(part.name):
         raise MarinError(f"The checkpoint {part.name} of {entry.name} is damaged: {problems[0]}. Choose another step.")
-    return _load(model, entry.part_content(part).path, tokenizer, markers.bos_id, markers.eos_id)
+    return _load(model, entry.part_content(part).path, result.path, tokenizer, markers.bos_id, markers.eos_id)
 
 
-def _load(model: AnyModel, folder: UPath, tokenizer: Tokenizer, bos_id: int, eos_id: int) -> TextModel:
+def _load(model: AnyModel, weights: UPath, words: UPath, tokenizer: Tokenizer, bos_id: int, eos_id: int) -> TextModel:
+    """`words` is the folder of the tokenizer's files."""
     require_memory(model)
     from marin.evaluate.exports.network import load_here
+    from marin.generate.text_model import TextModel
 
-    return load_here(model, folder, tokenizer, bos_id, eos_id)
+    return TextModel(*load_here(model, weights), tokenizer, bos_id, eos_id, folder=words)
 
 
 def _read_config(folder: UPath) -> dict[str, Any]:

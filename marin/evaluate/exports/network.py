@@ -1,20 +1,20 @@
 """Putting stored weights on this machine's devices."""
 
 import jax
-from tokenizers import Tokenizer
+from jax.sharding import Mesh
 from upath import UPath
 
 from marin.errors import MarinError
-from marin.evaluate.generation import TextModel
 from marin.model import Kernels
 from marin.model.levanter.declared import AnyModel
+from marin.model.network import Network
 from marin.model.sharding import build_mesh
 from marin.overrides.tensorstore import follow_emulator
 from marin.train.checkpoints.state import load_model
 from marin.train.devices import cache_compilations, memory_limit
 
 
-def load_here(model: AnyModel, folder: UPath, tokenizer: Tokenizer, bos_id: int, eos_id: int) -> TextModel:
+def load_here(model: AnyModel, folder: UPath) -> tuple[Network, Mesh]:
     """Load the weights in `folder`, with the plain kernels, which run anywhere in float32."""
     follow_emulator()
     cache_compilations()
@@ -27,4 +27,4 @@ def load_here(model: AnyModel, folder: UPath, tokenizer: Tokenizer, bos_id: int,
         )
     with jax.set_mesh(mesh):
         network = load_model(model, Kernels(), folder, mesh)
-    return TextModel(network, mesh, tokenizer, bos_id, eos_id)
+    return network, mesh
