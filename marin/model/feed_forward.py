@@ -43,13 +43,16 @@ class RoutedExperts(eqx.Module):
         )
 
     @jax.named_scope("latent")
-    def __call__(self, x: Array, by: Array | Choice, config: ModelConfig, kernels: Kernels) -> tuple[Array, Routing]:
+    def __call__(
+        self, x: Array, by: Array | Choice, config: ModelConfig, kernels: Kernels, is_padding: Array | None = None
+    ) -> tuple[Array, Routing]:
         with jax.named_scope("router"):
             if isinstance(by, tuple):
                 (chosen, weights), margins = by, None
             else:
                 chosen, weights, margins = choose_experts(router_scores(x, self.router, kernels), by, config, kernels)
-            load = jnp.bincount(chosen.ravel(), length=config.experts)
+            counted = chosen if is_padding is None else jnp.where(is_padding[:, None], config.experts, chosen)
+            load = jnp.bincount(counted.ravel(), length=config.experts)
         latent = rms_normalize(x @ self.to_latent, self.latent_gain)
         mixed, dropped = mix_experts(latent, chosen, weights, (self.gate, self.up, self.down), kernels)
         mixed = checkpoint_name(mixed, "mixed")  # keeping this sum spares keeping each expert's output
@@ -82,7 +85,12 @@ class FeedForward(eqx.Module):
     def create(cls, config: ModelConfig) -> Self:
         return cls(RoutedExperts.create(config), SharedExperts.create(config) if config.shared_experts else None)
 
-    def __call__(self, x: Array, by: Array | Choice, config: ModelConfig, kernels: Kernels) -> tuple[Array, Routing]:
-        """x: [token, width]. It is routed `by` the balancing bias [expert], or by a choice that is already made."""
-        routed, routing = self.routed(x, by, config, kernels)
+    def __call__(
+        self, x: Array, by: Array | Choice, config: ModelConfig, kernels: Kernels, is_padding: Array | None = None
+    ) -> tuple[Array, Routing]:
+        """x: [token, width]. It is routed `by` the balancing bias [expert], or by a choice that is already made.
+
+        Tokens that are padding do not count in the experts' load.
+        """
+        routed, routing = self.routed(x, by, config, kernels, is_padding)
         return routed if self.shared is None else routed + self.shared(x), routing

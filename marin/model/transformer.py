@@ -17,7 +17,7 @@ from marin.model.balancing import Routing, Totals, next_bias
 from marin.model.config import ModelConfig, feed_forward_part
 from marin.model.feed_forward import Choice, FeedForward
 from marin.model.kernels import Kernels, block_pieces
-from marin.model.kernels.loss import head_losses
+from marin.model.kernels.loss import head_losses, where_trained
 from marin.model.kernels.recompute import recomputed
 from marin.model.kernels.router import router_scores
 from marin.model.layers import CausalFilter, GatedNorm
@@ -76,7 +76,7 @@ class Block(eqx.Module):
                     scores = router_scores(normed, self.feed_forward.routed.router, layer.kernels)
                     by, terms["router"] = self.router.route(normed, scores, layer)
             assert by is not None
-            fed, routing = self.feed_forward(normed, by, layer.shape, layer.kernels)
+            fed, routing = self.feed_forward(normed, by, layer.shape, layer.kernels, layer.segments.ravel() < 0)
         return x + self.feed_forward_filter(fed, layer.segments), (routing, terms)
 
 
@@ -147,6 +147,24 @@ class Transformer(eqx.Module):
             return head_losses(hidden, ends.head, rows[2], 0.0, kernels)[0]
 
         return self._run(finish, kernels, tokens, segments, targets)[0]
+
+    def trained_losses(
+        self, tokens: Array, segments: Array, targets: Array, trained: Array
+    ) -> tuple[Array, Routing | None]:
+        """For post-training: `token_losses` where `trained` is set and 0 elsewhere, and the experts' load.
+
+        The load leaves out padding, whose segment is negative. It has no margins, so `rebalanced` changes nothing.
+        """
+        kernels = self._dropless_kernels
+
+        def score(states: Array, head: Array, targets: Array) -> Array:
+            return head_losses(states, head, targets, 0.0, kernels)[0]
+
+        def finish(hidden: Array, ends: Transformer, rows: Rows) -> Array:
+            return where_trained(score, hidden, ends.head, *rows[2:])
+
+        losses, (routing, _) = self._run(finish, kernels, tokens, segments, targets, trained)
+        return losses, routing and dataclasses.replace(routing, margins=None)
 
     def logits(self, tokens: Array, segments: Array) -> Array:
         """[batch, position, vocabulary], in float32. No assignment is dropped."""

@@ -154,8 +154,7 @@ class RunSpec:
         for name in ("batch", "eval_tokens"):
             _require(is_count(getattr(self, name)), name, getattr(self, name), "a whole number above 0")
         check_schedule(self.schedule)
-        is_long = is_count(self.steps, EVALUATIONS) or isinstance(self.schedule, Cooling)
-        _require(is_long, "steps", self.steps, f"{EVALUATIONS} or more, one for each 5%")
+        self._check_steps()
         _require(is_count(self.seed, 0) and self.seed < 2**32, "seed", self.seed, "a whole number from 0 to 2^32 - 1")
         _require(0 < self.data_share <= 1, "data_share", self.data_share, "above 0 and at most 1")
         is_share = is_number(self.pretrain_share) and 0.05 <= self.pretrain_share <= 1
@@ -165,6 +164,10 @@ class RunSpec:
         _require(self.batch % devices == 0, "batch", self.batch, f"a multiple of its {devices} devices, or use fewer")
         if self.batch_ramp is not None:
             self._check_ramp(self.batch_ramp)
+
+    def _check_steps(self) -> None:
+        is_long = is_count(self.steps, EVALUATIONS) or isinstance(self.schedule, Cooling)
+        _require(is_long, "steps", self.steps, f"{EVALUATIONS} or more, one for each 5%")
 
     def _check_ramp(self, ramp: BatchRamp) -> None:
         _require(isinstance(ramp, BatchRamp), "batch_ramp", ramp, "a BatchRamp(start=, share=), or None")
@@ -185,6 +188,15 @@ class RunSpec:
             (round(ramp.share * self.steps * count / doublings), min(self.batch, ramp.start * 2**count))
             for count in range(doublings + 1)
         ]
+
+    @property
+    def row_sequences(self) -> int:
+        """The sequences in one row of a batch, which stay on one device and in one microbatch."""
+        return 1
+
+    @property
+    def row_tokens(self) -> int:
+        return self.row_sequences * self.model.context
 
     @property
     def pretrain_steps(self) -> int:
@@ -216,6 +228,10 @@ class RunSpec:
         ends = [*(min(begin, step) for begin, _ in self.batches[1:]), step]
         sequences = (max(0, end - begin) * batch for (begin, batch), end in zip(self.batches, ends, strict=True))
         return sum(sequences) * self.model.context
+
+    def without_data(self) -> RunSpec:
+        """The run alone, without a step's inputs, to be compiled or rehearsed elsewhere."""
+        return RunSpec(**{field.name: getattr(self, field.name) for field in dataclasses.fields(RunSpec)})
 
 
 def shuffle_seed(seed: int, phase: int) -> int:
@@ -280,6 +296,9 @@ class TrainConfig(RunSpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_stretch()
+
+    def _check_stretch(self) -> None:
         _require(bool(self.eval_sets), "eval_sets", self.eval_sets, "at least one held-out set, such as corpus.eval")
         ordered = self.start_step < self.stop_step <= self.steps
         _require(ordered, "stop_step", self.stop_step, f"above {self.start_step} and at most steps ({self.steps})")
@@ -335,7 +354,7 @@ def training_flops(model: ModelConfig | LevanterModel, objective: Objective | No
 def count_microbatches(run: RunSpec, devices: int) -> int:
     """Into how few equal pieces a device's batch can be cut within `microbatch_tokens`. A sequence is never cut."""
     rows, limit = run.batch // devices, run.operation.microbatch_tokens or math.inf
-    fitting = (count for count in range(1, rows) if rows % count == 0 and rows // count * run.model.context <= limit)
+    fitting = (count for count in range(1, rows) if rows % count == 0 and rows // count * run.row_tokens <= limit)
     return next(fitting, rows)
 
 

@@ -34,6 +34,7 @@ class Evaluation:
     progress: float
     loss: float
     losses: dict[str, float]
+    figures: dict[str, float] = field(default_factory=dict)  # post-training's others, such as "accuracy"
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,7 @@ class Run:
         """The run as one row of a table. Until it has finished, its final losses are None."""
         last = self.evaluations[-1] if self.evaluations else None
         losses = {"": last.loss} | {f".{name}": loss for name, loss in last.losses.items()} if last else {"": None}
+        figures = last.figures if last else {}
         return {
             "run": self.name,
             "state": self.state,
@@ -151,6 +153,7 @@ class Run:
             "evaluated_at": last.progress if last else None,
             "latest_loss": losses[""],
             "diverged_at": self.diverged_at,
+            **{f"final_{name}": value if self.finished else None for name, value in figures.items()},
             **self.config,
         }
 
@@ -159,6 +162,7 @@ class Run:
         return [
             {"run": self.name, "step": at.step, "tokens": at.tokens, "progress": at.progress, "loss": at.loss}
             | {f"loss.{name}": loss for name, loss in at.losses.items()}
+            | at.figures
             for at in filter(None, [self.initial, *self.evaluations])
         ]
 
@@ -168,7 +172,7 @@ def run_from(summary: dict[str, Any], metrics: Iterable[dict[str, Any]]) -> Run:
     return replace(run, metrics=[Metric(**row) for row in metrics])
 
 
-def stored_row(row: Metric | Speed) -> dict[str, Any]:
+def stored_row(row: Metric | Speed | Evaluation) -> dict[str, Any]:
     """A row as it is stored. Empty `figures` are left out, so that such a run has the same bytes in every release."""
     return {name: value for name, value in vars(row).items() if name != "figures" or value}
 
@@ -193,5 +197,5 @@ def read_history(folder: UPath, *, metrics: bool = True) -> Run:
 def summary_of(run: Run) -> dict[str, Any]:
     """The content of `run.json`. The name and the config are in the store's records."""
     fields = {name: value for name, value in vars(run).items() if name not in ("metrics", "speeds", "name", "config")}
-    lists = {"evaluations": [*map(asdict, run.evaluations)], "joins": [*map(asdict, run.joins)]}
-    return {"format": FORMAT, **fields, **lists, "initial": run.initial and asdict(run.initial)}
+    lists = {"evaluations": [*map(stored_row, run.evaluations)], "joins": [*map(asdict, run.joins)]}
+    return {"format": FORMAT, **fields, **lists, "initial": run.initial and stored_row(run.initial)}

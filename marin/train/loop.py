@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import statistics
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
 from upath import UPath
 
 from marin import Context, Preempted
-from marin.data.mixing.dataset import open_training_data
-from marin.data.stored.token_cache import read_token_documents
 from marin.errors import MarinError
 from marin.model.network import Network
 from marin.model.optimizers.schedules import Cooling, Linear
-from marin.train.checkpoints.state import Checkpointer, first_state, load_state, tracking_id_of
-from marin.train.config import SLOW_SECONDS, TrainConfig, sequences_of, shuffle_seed
+from marin.train.checkpoints.state import (
+    Checkpointer,
+    first_network,
+    first_state,
+    load_state,
+    tracking_id_of,
+    write_feed_files,
+)
+from marin.train.config import SLOW_SECONDS, TrainConfig
 from marin.train.devices import join_ranks, model_mesh, on_any_rank
 from marin.train.history import Evaluation, Join, Metric, Run, read_history, write_history
 from marin.train.monitoring.monitor import Monitor
 from marin.train.monitoring.tracking import choose_tracking_id
-from marin.train.run_records import checkpoint_name, checkpoint_steps
-from marin.train.scoring import Windows, total_nats
+from marin.train.run_records import FEED, checkpoint_name, checkpoint_steps
 from marin.train.sizing.start import ready_to_train
-from marin.train.trainer import batches_of, updates
-from marin.train.update import TrainState
+from marin.train.text_feed import TextFeed
+from marin.train.trainer import Feed, updates
+from marin.train.update import TrainState, objective_of
 
 
 class _DivergedError(MarinError):
     step: int
 
 
-def train_stretch(config: TrainConfig, ctx: Context) -> None:
+def train_stretch(
+    config: TrainConfig, ctx: Context, open_feed: Callable[[Any, Context, UPath | None], Feed] = TextFeed
+) -> None:
     saved = checkpoint_steps(ctx.parts)
     resumed_from = ctx.parts[checkpoint_name(saved[-1])] if saved else None
     origin = resumed_from or (config.start.path if config.start else None)
@@ -52,8 +60,9 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
             stages = {steps: ready_to_train(config.at_batch(batch), ctx) for steps, batch in config.stages(run.step)}
             first = next(iter(stages.values()))
             state = load_state(first, origin, mesh) if origin else first_state(first, mesh)
+            feed = open_feed(first, ctx, resumed_from / FEED if resumed_from else None)
             try:
-                _train(config, stages, ctx, state, run, monitor, checkpointer)
+                _train(config, stages, ctx, state, feed, run, monitor, checkpointer)
             except _DivergedError as error:  # every rank sees the same figures
                 checkpointer.finish()
                 if not config.may_diverge:
@@ -61,6 +70,8 @@ def train_stretch(config: TrainConfig, ctx: Context) -> None:
                 run.diverged_at = error.step
     if ctx.rank == 0:
         write_history(run, ctx.output)
+        if (last := ctx.parts.get(checkpoint_name(run.step))) and (last / FEED).exists():
+            write_feed_files({file.name: file.read_bytes() for file in (last / FEED).iterdir()}, ctx.output)
 
 
 def _train(
@@ -68,20 +79,17 @@ def _train(
     stages: dict[range, TrainConfig],
     ctx: Context,
     state: TrainState,
+    feed: Feed,
     run: Run,
     monitor: Monitor,
     checkpointer: Checkpointer,
 ) -> None:
-    held_out = {
-        name: Windows.of(read_token_documents(documents), config.model.context).sample(config.eval_tokens)
-        for name, documents in config.eval_sets.items()
-    }
     evaluation_steps, first_step = set(config.evaluation_steps), run.step + 1
     if config.first_weights and run.step == 0:
-        run.initial = _evaluate(state.model, held_out, run, config.eval_tokens)
+        run.initial = _evaluate(state.model, feed, run)
         ctx.allow(SLOW_SECONDS)
 
-    with closing(_updates(config, stages, ctx, state, monitor)) as results:
+    with closing(_updates(config, stages, ctx, state, feed, monitor)) as results:
         for step, state, figures in results:
             _require_finite(step, {name: figures[name] for name in ("loss", "grad_norm")})
             run.metrics.append(Metric.of(step, config.tokens_at(step), figures))
@@ -92,13 +100,13 @@ def _train(
                 )
             if step in evaluation_steps:
                 ctx.allow(SLOW_SECONDS)
-                run.evaluations.append(_evaluate(state.model, held_out, run, config.eval_tokens))
+                run.evaluations.append(_evaluate(state.model, feed, run))
             monitor.stepped()
 
             # Clocks and notices differ between ranks, and all of them must save together.
             due, preempted = on_any_rank(checkpointer.is_due(step), ctx.preempted)
             if due or preempted:
-                checkpointer.save(state, run)
+                checkpointer.save(state, run, feed.files())
             if preempted:
                 break
     checkpointer.finish()
@@ -107,26 +115,26 @@ def _train(
 
 
 def _updates(
-    config: TrainConfig, stages: dict[range, TrainConfig], ctx: Context, state: TrainState, monitor: Monitor
+    config: TrainConfig, stages: dict[range, TrainConfig], ctx: Context, state: TrainState, feed: Feed, monitor: Monitor
 ) -> Generator[tuple[int, TrainState, dict[str, float]]]:
     """Each update's number, state and figures. Every size of batch has its own loader and compiled step."""
-    phases = [(leg.sequence, leg.mixture, leg.context) for leg in config.legs]
-    dataset = open_training_data(phases=phases, seed=shuffle_seed(config.seed, config.phase), share=config.data_share)
     for steps, stage in stages.items():
         ctx.allow(SLOW_SECONDS)
         state = dataclasses.replace(state, model=dataclasses.replace(state.model, kernels=stage.operation.kernels))
+        objective = objective_of(stage, functools.partial(first_network, stage))
         with (
-            batches_of(dataset, stage.batch, sequences_of(config.legs, steps.start).start) as next_batch,
-            monitor.watching(updates(stage, state, next_batch), stage.batch * stage.model.context) as results,
+            feed.batches(stage, steps.start) as next_batch,
+            monitor.watching(updates(stage, state, next_batch, objective), stage.batch * stage.row_tokens) as results,
         ):
             for step, (state, figures) in zip(steps, results, strict=False):
-                yield step, state, figures
+                yield step, state, figures | feed.figures()
 
 
-def _evaluate(model: Network, held_out: dict[str, Windows], run: Run, tokens: int) -> Evaluation:
-    losses = {name: total_nats(model, windows, tokens) / windows.targets for name, windows in held_out.items()}
+def _evaluate(model: Network, feed: Feed, run: Run) -> Evaluation:
+    losses, figures = feed.evaluate(model)
     _require_finite(run.step, {f"loss on {name}": loss for name, loss in losses.items()})
-    return Evaluation(run.step, run.tokens, run.tokens / run.total_tokens, statistics.fmean(losses.values()), losses)
+    progress, loss = run.tokens / run.total_tokens, statistics.fmean(losses.values())
+    return Evaluation(run.step, run.tokens, progress, loss, losses, figures)
 
 
 def _require_finite(step: int, figures: dict[str, float]) -> None:

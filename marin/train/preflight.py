@@ -14,6 +14,7 @@ from marin.executor.driver.driver import Settings
 from marin.executor.planning.node import Node
 from marin.train.config import TrainConfig, count_microbatches
 from marin.train.run_records import checkpoint_steps
+from marin.train.tuning.spec import method_of
 
 if TYPE_CHECKING:
     from marin.train.sizing.needs import Needs
@@ -82,7 +83,7 @@ def _other_options(nodes: list[Node]) -> dict[str, TrainConfig]:
     """The configs of a sweep's other outcomes. The table has the dearest, but a cheaper one may need more memory."""
 
     def layout(config: TrainConfig) -> tuple[Any, ...]:
-        return config.model, type(config.optimizer), config.objective, config.batch, config.operation
+        return config.model, type(config.optimizer), config.objective, method_of(config), config.batch, config.operation
 
     seen, others = {layout(node.step.config) for node in nodes}, {}
     for option in (option for node in nodes for option in node.options):
@@ -141,7 +142,7 @@ def _row(step: ExecutorStep, needs: Needs, permanent: int) -> list[str]:
         needs.peak_from,
         *(size(needs.compiled_bytes.get(program)) for program in ("initialisation", "evaluation")),
         size(needs.host_bytes),
-        f"{run.batch * run.model.context // operation.devices // count_microbatches(run, operation.devices):,}",
+        f"{run.batch * run.row_tokens // operation.devices // count_microbatches(run, operation.devices):,}",
         {False: "nothing", True: "blocks"}.get(operation.kernels.recompute, "no matmul"),  # type: ignore[arg-type]
         size(sizes.checkpoint),
         size((permanent - 1 + _ROLLING_CHECKPOINTS) * sizes.checkpoint),  # the last takes the place of a rolling one

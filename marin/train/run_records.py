@@ -27,10 +27,13 @@ from marin.executor.upkeep.catalog import label_of
 from marin.model import LevanterModel, ModelConfig, OptimizerConfig
 from marin.model.levanter.declared import AnyModel
 from marin.train.config import BRANCHES, Leg, TrainConfig
+from marin.train.tuning.spec import TuneConfig
+
+FEED = "feed"  # the folder, in a checkpoint and in the output, of the files that a step's `Feed` saves
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _STRETCH = ("$class", "legs", "start", "start_step", "stop_step")  # fields that differ between a run's phases
-_OWN_CLASSES = {kind.__name__: kind for kind in (TrainConfig, ModelConfig, OptimizerConfig)}
+_OWN_CLASSES = {kind.__name__: kind for kind in (TrainConfig, TuneConfig, ModelConfig, OptimizerConfig)}
 
 type Reference = Mapping[str, Any]  # an item of a start record's `inputs`
 
@@ -96,7 +99,14 @@ class RunRecord:
         return _legs_of(self.attempt.start)
 
     @property
+    def method(self) -> dict[str, Any] | None:
+        """Its `Method`, encoded, if it is post-training."""
+        return self.config.get("method")
+
+    @property
     def tokenizer(self) -> Reference:
+        if self.method:
+            return self.inputs["model_tokenizer"]
         return self.producer(self.legs[0].plan).start.inputs["tokenizer"]
 
     @property

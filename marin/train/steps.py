@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from marin import Context, ExecutorStep, Input
@@ -20,6 +20,7 @@ from marin.model.config import check_overrides
 from marin.model.optimizers.schedules import Cooling, Course
 from marin.train.config import SLOW_SECONDS, Leg, Operation, RunSpec, TrainConfig, tokenizer_of
 from marin.train.models import ModelLike, checkpoint, config_of, is_training, model_of, weight_differences
+from marin.train.tuning.spec import method_of
 
 
 @corrected(
@@ -85,8 +86,9 @@ def midtrain(
     Any other model than a training step brings only weights, so it takes a `run`, which is all midtraining, and
     `eval_sets`.
     """
-    if not is_training(parent):
+    if not is_training(parent) or method_of(parent.config):
         what = "an open model" if model_of(parent).is_open else "a model that is not a training step"
+        what = "a post-trained model" if is_training(parent) else what
         if run is None or eval_sets is None:
             raise MarinError(f"{name}: {what} has no schedule to continue. Give run= and eval_sets=.")
         whole = dataclasses.replace(run, pretrain_share=1.0)
@@ -132,7 +134,7 @@ def fork(
     It needs only that checkpoint, so `parent` may be still training, or failed. If `parent` is a midtraining step and
     `at` lies in its pretraining, the fork switches to the midtraining mixture where the run would have.
     """
-    before = config_of(parent)
+    before = _continued(name, parent)
     check_overrides(type(before.optimizer), dict(optimizer or {}))
     if skip_batches < 0:
         raise MarinError(f"{name}: skip_batches is {skip_batches}. Make it 0 or more.")
@@ -197,6 +199,7 @@ def cooldown(
     """
     if not is_count(steps) or not is_count(at):
         raise MarinError(f"{name}: at is {at!r} and steps is {steps!r}. Make both whole numbers above 0.")
+    _continued(name, parent)
     start = checkpoint(parent, at)
     assert start.step is not None
     before = config_of(start.step)
@@ -216,6 +219,16 @@ def cooldown(
         **_stretch(at, at + steps),
     )
     return _step(name, config, after)
+
+
+def _continued(name: str, parent: ExecutorStep) -> TrainConfig:
+    """The config of a run that is to go on from one of its checkpoints."""
+    if method := method_of(config := config_of(parent)):
+        raise MarinError(
+            f"{name}: {parent.name} is post-training, which has no forks or cooldowns. "
+            f"Start another step from its weights, as in {method.kind}(name, checkpoint(run, step), ...)."
+        )
+    return config
 
 
 def _beginning(
@@ -296,6 +309,13 @@ def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) ->
     _check_mixtures(name, config)
     _check_tokens(name, config)
     warn_unless_kept_out([leg.mixture for leg in config.legs], config.eval_sets)
+    return training_step(name, run_training, config, after)
+
+
+def training_step(
+    name: str, function: Callable[[Any, Context], None], config: TrainConfig, after: Iterable[ExecutorStep]
+) -> ExecutorStep:
+    """The step of any kind of training, with the machines and the costs that follow from its config."""
     _check_exchange(name, config.operation)
     operation = config.operation
     tokens = config.tokens_at(config.stop_step) - config.tokens_at(config.start_step)
@@ -311,7 +331,7 @@ def _step(name: str, config: TrainConfig, after: Iterable[ExecutorStep] = ()) ->
         facts |= {"days": six_digits(gpu_hours / facts["gpus"] / 24), "gpu_hours": six_digits(gpu_hours)}
     return ExecutorStep(
         name,
-        run_training,
+        function,
         config,
         resources=operation.resources,
         version="1",

@@ -4,21 +4,43 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import jax
 from levanter.data.dataset import AsyncDataset
 from levanter.data.loader import DataLoader
 
 import marin.overrides.levanter  # noqa: F401
+from marin.model.network import Network
 from marin.model.sharding import BATCH
-from marin.train.config import RunSpec
+from marin.train.config import RunSpec, TrainConfig
 from marin.train.own_code import forget_old_code
 from marin.train.update import NEXT_TOKEN, Batch, BatchObjective, TrainState, update, update_settings
 
 _SECONDS_TO_CLOSE = 3
 
 type BatchSource = Callable[[TrainState], Batch]  # it is given the state, so that it can sample from the model
+type Figures = dict[str, float]
+
+
+class Feed:
+    """Where a training step's batches and evaluations come from. Every rank has one, and makes the same calls."""
+
+    def batches(self, stage: TrainConfig, first_step: int) -> AbstractContextManager[BatchSource]:
+        """The batches of the updates from `first_step` on. Updates count from 1."""
+        raise NotImplementedError
+
+    def evaluate(self, model: Network) -> tuple[Figures, Figures]:
+        """The loss on each held-out set, of which there must be one, and any other held-out figures."""
+        raise NotImplementedError
+
+    def figures(self) -> Figures:
+        """What to record of the latest batch, beside the figures of its update."""
+        return {}
+
+    def files(self) -> dict[str, bytes]:
+        """Files to save in a checkpoint that is made now. The step's output gets those of its last."""
+        return {}
 
 
 def updates(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -19,6 +19,7 @@ from marin.model.network import Network, create_network
 from marin.model.optimizers.run_optimizer import RunOptimizer
 from marin.model.sharding import BATCH
 from marin.train.config import RunSpec, count_microbatches
+from marin.train.tuning.spec import method_of
 
 type Batch = Mapping[str, Array]  # the first axis of every array is the batch's rows, split over all devices
 
@@ -61,6 +62,22 @@ class BatchObjective(eqx.Module):
 
 
 NEXT_TOKEN = BatchObjective()
+
+
+def objective_of(run: RunSpec, first_network: Callable[[], Network]) -> BatchObjective:
+    """What a run minimises. `first_network` is called only if that needs a frozen copy of the first weights."""
+    if (method := method_of(run)) is None:
+        return NEXT_TOKEN
+    return method.objective(first_network() if method.has_reference else None)
+
+
+def batch_layout(run: RunSpec) -> dict[str, jax.ShapeDtypeStruct]:
+    """The arrays of one of a run's batches."""
+    sequences = (run.row_sequences,) if run.row_sequences > 1 else ()
+    shape, method = (run.batch, *sequences, run.model.context + 1), method_of(run)
+    types = dict.fromkeys(("tokens", "segments"), jnp.int32)
+    types |= dict.fromkeys(("trained", *method.columns) if method else (), jnp.float32)
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in types.items()}
 
 
 def fresh_state(run: RunSpec, model: Network | None = None, key: Array | None = None) -> TrainState:

@@ -1,5 +1,6 @@
 """The output head's loss for each of one device's tokens."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -14,6 +15,9 @@ from levanter.kernels.pallas.fused_cross_entropy_loss import BlockSizes
 from levanter.kernels.pallas.fused_cross_entropy_loss.xla import linear_softmax_cross_entropy_loss_xla
 
 LOSS_BLOCK = 4096
+_CHUNKS, _LEAST_CHUNK = 8, 128  # in how many pieces `where_trained` takes the tokens, and the fewest in one
+
+type Score = Callable[[Array, Array, Array], Array]  # from hidden states, the head and targets to each target's loss
 
 
 @jax.named_scope("loss")
@@ -24,6 +28,49 @@ def head_losses(hidden: Array, head: Array, targets: Array, z_loss: float, kerne
     cross_entropy, normalizer = by_name[kernels.loss](rows, head, labels)
     loss = cross_entropy + z_loss * normalizer**2
     return loss.reshape(targets.shape), cross_entropy.reshape(targets.shape)
+
+
+@jax.named_scope("trained_loss")
+def where_trained(score: Score, hidden: Array, head: Array, targets: Array, trained: Array) -> Array:
+    """`score` where `trained` is set, and 0 elsewhere. No logits are computed for most of the other tokens.
+
+    The trained tokens are moved to the front, and a loop takes chunks until it has passed the last of them.
+    """
+    tokens = targets.size
+    size = min(tokens, max(_LEAST_CHUNK, -(-tokens // _CHUNKS)))
+    places = jnp.nonzero(trained.ravel(), size=-(-tokens // size) * size, fill_value=tokens)[0].reshape(-1, size)
+    chunks = -(-jnp.sum(trained) // size)
+    return _in_chunks(score, hidden.reshape(tokens, -1), head, targets.ravel(), places, chunks).reshape(targets.shape)
+
+
+# A loop whose length depends on the data has no automatic gradient.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _in_chunks(score: Score, hidden: Array, head: Array, targets: Array, places: Array, chunks: Array) -> Array:
+    def add(chunk: Array, losses: Array) -> Array:
+        at = places[chunk]
+        return losses.at[at].set(score(_taken(hidden, at), head, _taken(targets, at)), mode="drop")
+
+    return jax.lax.fori_loop(0, chunks, add, jnp.zeros(len(hidden), jnp.float32))
+
+
+def _in_chunks_backward(score: Score, kept: tuple[Array, ...], of_losses: Array) -> tuple[Array | None, ...]:
+    hidden, head, targets, places, chunks = kept
+
+    def add(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        at = places[chunk]
+        pull_back = jax.vjp(lambda states, head: score(states, head, _taken(targets, at)), _taken(hidden, at), head)[1]
+        of_states, of_head = pull_back(_taken(of_losses, at))
+        return sums[0].at[at].set(of_states, mode="drop"), sums[1] + of_head
+
+    of_hidden, of_head = jax.lax.fori_loop(0, chunks, add, (jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)))
+    return of_hidden, of_head.astype(head.dtype), None, None, None
+
+
+_in_chunks.defvjp(lambda score, *arrays: (_in_chunks(score, *arrays), arrays), _in_chunks_backward)
+
+
+def _taken(values: Array, places: Array) -> Array:
+    return values.at[places].get(mode="fill", fill_value=0)
 
 
 def _plain(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:

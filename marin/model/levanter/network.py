@@ -19,7 +19,7 @@ from marin.errors import MarinError
 from marin.model.balancing import Totals
 from marin.model.kernels import Kernels
 from marin.model.kernels.attention import document_starts, xla_flash_block
-from marin.model.kernels.loss import head_losses
+from marin.model.kernels.loss import head_losses, where_trained
 from marin.model.kernels.recompute import recomputed
 from marin.model.levanter.attention import attention_by
 from marin.model.levanter.declared import LevanterModel, uses_flash_attention
@@ -94,6 +94,14 @@ class LevanterNetwork(eqx.Module):
         """Each target's cross-entropy."""
         batch = tokens, segments, targets
         return self._run(lambda hidden, head, _, rows: self._cross_entropy(hidden, head, rows[2]), *batch)[0]
+
+    def trained_losses(self, tokens: Array, segments: Array, targets: Array, trained: Array) -> tuple[Array, None]:
+        """For post-training: `token_losses` where `trained` is set and 0 elsewhere. No router loss is added."""
+
+        def finish(hidden: Array, head: Array, own: Any, rows: Rows) -> Array:
+            return where_trained(self._cross_entropy, hidden, head, *rows[2:])
+
+        return self._run(finish, tokens, segments, targets, trained)[0], None
 
     def logits(self, tokens: Array, segments: Array) -> Array:
         """[batch, position, vocabulary], in float32."""

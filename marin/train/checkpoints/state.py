@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from types import TracebackType
 from typing import Any
@@ -30,7 +30,7 @@ from marin.train.checkpoints.arrays import Share, copy_to_host, write_arrays
 from marin.train.config import SLOW_SECONDS, RunSpec, TrainConfig
 from marin.train.devices import on_any_rank
 from marin.train.history import Run, write_history
-from marin.train.run_records import checkpoint_name, checkpoint_steps
+from marin.train.run_records import FEED, checkpoint_name, checkpoint_steps
 from marin.train.update import TrainState, fresh_state
 from marin.train.weights.stored import StoredWeights, path_of
 
@@ -43,10 +43,14 @@ _MOST_WAITING = 16  # beyond this many, rolling checkpoints are put off however 
 
 def first_state(config: TrainConfig, mesh: Mesh) -> TrainState:
     """The state before the run's first update, with drawn weights or with those of the model that it starts from."""
-    weights = config.first_weights
-    return new_state(
-        config, load_model(config.model, config.operation.kernels, weights.path, mesh) if weights else None
-    )
+    return new_state(config, first_network(config, mesh) if config.first_weights else None)
+
+
+def first_network(config: TrainConfig, mesh: Mesh | None = None) -> Network:
+    """The model that the run starts from, by default on the ambient mesh."""
+    assert config.first_weights is not None
+    mesh = jax.sharding.get_mesh() if mesh is None else mesh
+    return load_model(config.model, config.operation.kernels, config.first_weights.path, mesh)
 
 
 def new_state(run: RunSpec, model: Network | None = None) -> TrainState:
@@ -101,6 +105,11 @@ def write_metadata(folder: UPath, step: int, **fields: Any) -> None:
     storage_for(str(folder)).write(str(folder / "metadata.json"), json.dumps(metadata).encode())
 
 
+def write_feed_files(files: Mapping[str, bytes], folder: UPath) -> None:
+    for name, content in files.items():
+        storage_for(str(folder)).write(str(folder / FEED / name), content)
+
+
 def _metadata(folder: UPath) -> dict[str, Any]:
     return json.loads((folder / "metadata.json").read_text())
 
@@ -149,12 +158,13 @@ class Checkpointer:
         is_time = now - self._saved_at >= self._config.operation.checkpoints.every_seconds
         return self._is_permanent(step) or (is_time and has_room)
 
-    def save(self, state: TrainState, run: Run) -> None:
+    def save(self, state: TrainState, run: Run, files: Mapping[str, bytes] | None = None) -> None:
         """Copy the state to host memory and return. It is committed as a part once every rank has written its share."""
         wait_on_all_ranks(self._is_full, self._ctx)
         share = copy_to_host(state)
         self._share_bytes = share.checkpoint_bytes // self._ctx.world_size
-        self._writes.add(functools.partial(self._write, share, run.copy(), rolling=not self._is_permanent(run.step)))
+        rolling = not self._is_permanent(run.step)
+        self._writes.add(functools.partial(self._write, share, run.copy(), files or {}, rolling))
         self._saved_at = time.monotonic()
 
     def finish(self) -> None:
@@ -171,12 +181,13 @@ class Checkpointer:
     def _is_permanent(self, step: int) -> bool:
         return step in self._kept_steps or checkpoint_name(step) in self._wanted
 
-    def _write(self, share: Share, run: Run, rolling: bool) -> None:
+    def _write(self, share: Share, run: Run, files: Mapping[str, bytes], rolling: bool) -> None:
         ctx = self._ctx
         with ctx.part(checkpoint_name(run.step)) as folder:
             write_arrays(share, folder, ctx.rank, ctx.world_size, self._writes.given_up)
             if ctx.rank == 0:
                 write_history(run, folder)
+                write_feed_files(files, folder)
                 write_metadata(folder, run.step, is_temporary=rolling, tracking_id=self._tracking_id)
         self._committed(run.step)
         if ctx.rank == 0:

@@ -19,6 +19,7 @@ from marin.overrides.wandb import start_run
 from marin.train.config import BRANCHES, TrainConfig
 from marin.train.history import Evaluation, Run
 from marin.train.runs import WANDB_FILE, run_name
+from marin.train.tuning.spec import method_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +35,8 @@ def choose_tracking_id(config: TrainConfig, ctx: Context, inherited: str | None)
     Midtraining continues its pretraining's W&B run, unless a midtraining on another mixture has already done so. A fork
     starts a run of its own.
     """
-    continues = config.legs[-1].kind == "midtrain" and not any(
-        leg.kind in BRANCHES and leg.step == config.start_step for leg in config.legs
-    )
-    if inherited and continues and not _has_predecessor(config, ctx):
+    branches = any(leg.kind in BRANCHES and leg.step == config.start_step for leg in config.legs)
+    if inherited and config.legs[-1].kind == "midtrain" and not branches and not _has_predecessor(config, ctx):
         return inherited
     return hashlib.sha256(ctx.run_id.encode()).hexdigest()[:16]
 
@@ -55,7 +54,8 @@ def _has_predecessor(config: TrainConfig, ctx: Context) -> bool:
 
 
 def _losses(evaluation: Evaluation) -> dict[str, float]:
-    return {"eval/loss": evaluation.loss} | {f"eval/{name}/loss": loss for name, loss in evaluation.losses.items()}
+    losses = {"loss": evaluation.loss} | {f"{name}/loss": loss for name, loss in evaluation.losses.items()}
+    return {f"eval/{name}": value for name, value in (losses | evaluation.figures).items()}
 
 
 class WandbLog:
@@ -141,6 +141,7 @@ class WandbLog:
                 "model": dataclasses.asdict(config.model),
                 "optimizer": dataclasses.asdict(config.optimizer),
                 "objective": config.objective and repr(config.objective),
+                **({"method": dataclasses.asdict(method)} if (method := method_of(config)) else {}),
                 **{name: getattr(config, name) for name in ("batch", "steps", "seed", "total_tokens")},
             },
         )

@@ -23,6 +23,7 @@ from marin.train.cards import card_named
 from marin.train.config import RunSpec, TrainConfig
 from marin.train.rehearsal.buckets import bucket_checks
 from marin.train.rehearsal.record import Check, Record
+from marin.train.tuning.spec import method_of
 
 type Program = tuple[Any, ...]  # what runs must share for one rehearsal to stand for them all
 
@@ -65,7 +66,7 @@ def rehearse(selection: Selection) -> Findings:
 
 
 def _program(run: RunSpec) -> Program:
-    return run.model, type(run.optimizer), run.objective, run.batch, run.operation
+    return run.model, type(run.optimizer), run.objective, method_of(run), run.batch, run.operation
 
 
 def _trials(steps: list[ExecutorStep]) -> dict[Program, ExecutorStep]:
@@ -76,7 +77,7 @@ def _trials(steps: list[ExecutorStep]) -> dict[Program, ExecutorStep]:
     trials: dict[Program, ExecutorStep] = {}
     for step in sorted(steps, key=lambda step: step.config.model.total_params):
         if _program(step.config) not in trials:
-            run = RunSpec(**{field.name: getattr(step.config, field.name) for field in dataclasses.fields(RunSpec)})
+            run = step.config.without_data()
             settings: dict[str, Any] = {"resources": step.resources, "version": "1", "watchdog": _WATCHDOG_SECONDS}
             before = [*trials.values()][-1:]
             trials[_program(run)] = ExecutorStep(f"{_PREFIX}{step.name}", _try_run, run, after=before, **settings)

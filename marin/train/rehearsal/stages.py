@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 from jax.experimental import multihost_utils
@@ -37,7 +38,9 @@ from marin.train.scoring import Windows, rows_per_call, total_nats
 from marin.train.sizing.formula import fitted
 from marin.train.sizing.start import checked_once, ready_to_train, real_usable_bytes
 from marin.train.trainer import updates
-from marin.train.update import Batch, TrainState
+from marin.train.tuning.objective import scored
+from marin.train.tuning.spec import TuneSpec
+from marin.train.update import Batch, TrainState, batch_layout, objective_of
 
 _FEWEST_UPDATES, _MOST_UPDATES, _ENOUGH_SECONDS = 3, 50, 10.0  # of timing
 _CLIENT_SECONDS = 30
@@ -133,8 +136,10 @@ class Rehearsal:
 
     def _time_updates(self) -> TrainState:
         run, ctx = self._run, self._ctx
-        seeds = itertools.count()
-        results = timed(updates(run, new_state(run), lambda state: _random_batch(run, next(seeds))))
+        seeds, state = itertools.count(), new_state(run)
+        own_batches = run.method.trial_batches(run) if isinstance(run, TuneSpec) else None
+        objective = objective_of(run, lambda: jax.tree.map(jnp.copy, state.model))
+        results = timed(updates(run, state, own_batches or (lambda state: _random_batch(run, next(seeds))), objective))
         if run.operation.profile and ctx.rank == 0:
             results = profiled(results, ctx.logs / PROFILE)
         untimed, durations = WARM_UP_UPDATES + PROFILED_UPDATES * run.operation.profile, []
@@ -144,7 +149,7 @@ class Rehearsal:
                 is_enough = sum(durations) >= _ENOUGH_SECONDS or len(durations) >= _MOST_UPDATES
                 if on_any_rank(is_enough and len(durations) >= _FEWEST_UPDATES)[0]:
                     break
-        speed = self._record.tokens_per_second = run.batch * run.model.context / statistics.fmean(durations)
+        speed = self._record.tokens_per_second = run.batch * run.row_tokens / statistics.fmean(durations)
         self._record.utilisation = utilisation_of(run, speed)
         self._note(
             math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"]),
@@ -159,7 +164,11 @@ class Rehearsal:
         shape = rows_per_call(model.context), model.context + 1
         tokens = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
         windows = Windows(tokens, np.zeros_like(tokens)).sample(self._run.eval_tokens)
-        loss = total_nats(state.model, windows, self._run.eval_tokens) / windows.targets
+        if isinstance(self._run, TuneSpec):
+            trained = np.ones(windows.tokens.shape, np.float32)
+            loss = -scored(state.model, {**vars(windows), "trained": trained}).mean()
+        else:
+            loss = total_nats(state.model, windows, self._run.eval_tokens) / windows.targets
         self._note(math.isfinite(loss), f"The loss is {loss:.3f}, where chance is {math.log(model.vocab_size):.3f}.")
 
     def _save_and_load(self, state: TrainState, mesh: Mesh) -> None:
@@ -210,22 +219,20 @@ class Rehearsal:
 def _random_batch(run: RunSpec, seed: int) -> Batch:
     """A batch of random tokens.
 
-    Each row is one document, the most work for attention, and a rank draws only its own rows.
+    Each row is one document and every token is trained, which is the most work. A rank draws only its own rows.
     """
-    shape, by_row = (
-        (run.batch, run.model.context + 1),
-        NamedSharding(jax.sharding.get_mesh(), PartitionSpec(BATCH, None)),
-    )
-    own = by_row.shard_shape(shape)
+    by_row = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(BATCH))
 
-    def draw(index: tuple[slice, ...] | None) -> np.ndarray:
-        first_row = (index[0].start or 0) if index else 0
-        return np.random.default_rng([seed, first_row]).integers(run.model.vocab_size, size=own, dtype=np.int32)
+    def filled(name: str, blank: jax.ShapeDtypeStruct) -> jax.Array:
+        def draw(index: tuple[slice, ...] | None) -> np.ndarray:
+            own, first_row = by_row.shard_shape(blank.shape), (index[0].start or 0) if index else 0
+            if name != "tokens":
+                return np.full(own, name == "trained", blank.dtype)
+            return np.random.default_rng([seed, first_row]).integers(run.model.vocab_size, size=own, dtype=np.int32)
 
-    return {
-        "tokens": jax.make_array_from_callback(shape, by_row, draw),
-        "segments": jax.make_array_from_callback(shape, by_row, lambda index: np.zeros(own, np.int32)),
-    }
+        return jax.make_array_from_callback(blank.shape, by_row, draw)
+
+    return {name: filled(name, blank) for name, blank in batch_layout(run).items()}
 
 
 def _checksums(share: Share) -> dict[str, list[int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import importlib.metadata
@@ -27,9 +26,11 @@ from marin.train.config import RunSpec, count_microbatches
 from marin.train.devices import gpu_environment
 from marin.train.sizing.formula import mesh_of
 from marin.train.sizing.programs import lower
+from marin.train.tuning.spec import method_of
 
 PROGRAMS = ("update", "initialisation", "evaluation")
 _BYTES_FOR_A_COMPILER = 3e9
+_PACKAGES = ("model", "train", "posttrain", "overrides")  # whose code the programs are made of
 _PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 _LIBRARIES = ("jax", "jaxlib", "equinox", "optax", "marin-haliax", "marin-levanter", *_PLUGINS)
 
@@ -85,8 +86,9 @@ def compiled_update(run: RunSpec) -> tuple[str, int]:
 def _compile(program: str, run: RunSpec, file: Path) -> Answer:
     """Compile one program in a process of its own. Only a success is cached, since a failure may be the machine's."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    bare = RunSpec(**{field.name: getattr(run, field.name) for field in dataclasses.fields(RunSpec)})  # without inputs
-    request = cloudpickle.dumps((program, bare, file.with_suffix(".hlo") if program == "update" else None))
+    request = cloudpickle.dumps(
+        (program, run.without_data(), file.with_suffix(".hlo") if program == "update" else None)
+    )
     # On the CPU platform, the CUDA plugin loads without looking for a driver, and takes no card's memory.
     settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     settings["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # where the user's own parts are
@@ -115,7 +117,7 @@ def _file_for(program: str, run: RunSpec) -> Path:
         gpu_environment(operation)["XLA_FLAGS"],
     )
     shape = run.model, run.optimizer, run.batch, count_microbatches(run, operation.devices), operation.kernels
-    question = [program, repr(machines), repr(shape), _installed_code()]
+    question = [program, repr(machines), repr(shape), repr(method_of(run)), _installed_code()]
     parts = run.model.own_parts.values() if isinstance(run.model, ModelConfig) else ()
     if any(each and not type(each).__module__.startswith("marin.") for each in (run.optimizer, run.objective, *parts)):
         # The user's own code may have been edited anywhere, and only tracing it tells.
@@ -126,7 +128,7 @@ def _file_for(program: str, run: RunSpec) -> Path:
 @functools.cache
 def _installed_code() -> str:
     root = Path(marin.__file__).parent
-    sources = sorted(file for package in ("model", "train", "overrides") for file in (root / package).rglob("*.py"))
+    sources = sorted(file for package in _PACKAGES for file in (root / package).rglob("*.py"))
     return repr([hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), *map(_version, _LIBRARIES)])
 
 

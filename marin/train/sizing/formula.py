@@ -18,6 +18,7 @@ from marin.model.sharding import EXPERT, abstract_mesh
 from marin.train.config import RunSpec, count_microbatches
 from marin.train.scoring import TOKENS_PER_DEVICE
 from marin.train.sizing.programs import state_shapes
+from marin.train.tuning.spec import TuneSpec
 
 _COPIES_OF_LOGITS = 3
 _WORKSPACE_BYTES = 300e6  # cuBLAS's scratch, and what the compiler loses to alignment
@@ -33,12 +34,17 @@ class Footprint:
     state: int  # on one device: weights and optimizer
     checkpoint: int
     expert_shards: int
+    reference: int = 0  # on one device: post-training's frozen copy of the weights
+    held: int = 0  # on one device: what post-training keeps to make its batches
 
     def peak(self, run: RunSpec) -> int:
         """The estimated most that one device holds at once."""
+        return self._training_peak(run) + self.reference + self.held
+
+    def _training_peak(self, run: RunSpec) -> int:
         devices, kernels = run.operation.devices, run.operation.kernels
         microbatches = count_microbatches(run, devices)
-        sequences = run.batch // devices // microbatches
+        sequences = run.batch // devices // microbatches * run.row_sequences
         sums = self.weights if microbatches > 1 else 0  # of the gradients of the microbatches so far
         own = objective_bytes(run.objective, run.model, kernels, sequences) if run.objective else 0
         optimizer = 2 * self.weights  # gradients and directions
@@ -69,11 +75,14 @@ def mesh_of(run: RunSpec) -> AbstractMesh:
 def footprint(run: RunSpec) -> Footprint:
     mesh = mesh_of(run)
     state = state_shapes(run, mesh)
+    weights = _bytes_on_one_device(state.model)
     return Footprint(
-        weights=_bytes_on_one_device(state.model),
+        weights=weights,
         state=_bytes_on_one_device(state),
         checkpoint=sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)),
         expert_shards=mesh.shape[EXPERT],
+        reference=weights if isinstance(run, TuneSpec) and run.method.has_reference else 0,
+        held=run.method.held_bytes(run, weights) if isinstance(run, TuneSpec) else 0,
     )
 
 
@@ -100,7 +109,7 @@ def microbatch_sizes(run: RunSpec) -> list[int]:
     """The microbatch sizes to try, in tokens, from the run's own down to one sequence."""
     rows = run.batch // run.operation.devices
     most = rows // count_microbatches(run, run.operation.devices)
-    return [sequences * run.model.context for sequences in range(most, 0, -1) if rows % sequences == 0]
+    return [count * run.row_tokens for count in range(most, 0, -1) if rows % count == 0]
 
 
 def _quickest_first[R: RunSpec](run: R) -> Iterator[R]:

@@ -11,6 +11,7 @@ from marin.train.config import RunSpec
 from marin.train.sizing.answers import Answer, ask, has_compiler
 from marin.train.sizing.formula import Footprint, changed, fitted, footprint, mesh_of, microbatch_sizes
 from marin.train.sizing.programs import lower
+from marin.train.tuning.spec import method_of
 
 
 @dataclass
@@ -30,7 +31,8 @@ class Needs:
 
         An evaluation's includes the optimizer's state, which stays there meanwhile.
         """
-        resting = {"evaluation": self.footprint.state - self.footprint.weights}
+        sizes = self.footprint
+        resting = {"update": sizes.held, "evaluation": sizes.state - sizes.weights + sizes.reference + sizes.held}
         if any(answer.refusal for answer in self.answers.values()):
             return {}
         return {program: answer.device + resting.get(program, 0) for program, answer in self.answers.items()}
@@ -97,7 +99,7 @@ def needs_of(runs: Mapping[str, RunSpec]) -> dict[str, Needs]:
     shared: dict[object, Needs] = {}
     first_names, needs = {}, {}
     for name, run in runs.items():
-        program = run.model, run.optimizer, run.objective, run.batch, run.operation
+        program = run.model, run.optimizer, run.objective, method_of(run), run.batch, run.operation
         if program not in shared:
             sizes = footprint(run)
             shared[program] = first_names[name] = Needs(fitted(run, sizes=sizes), sizes)

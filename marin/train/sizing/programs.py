@@ -12,7 +12,9 @@ from jax.stages import Lowered
 from marin.model.sharding import BATCH, rows_over
 from marin.train.config import RunSpec
 from marin.train.scoring import evaluation_losses, rows_per_device
-from marin.train.update import TrainState, fresh_state, update, update_settings
+from marin.train.tuning.objective import SCORED, scoring
+from marin.train.tuning.spec import method_of
+from marin.train.update import TrainState, batch_layout, fresh_state, objective_of, update, update_settings
 
 
 def state_shapes(run: RunSpec, mesh: Mesh | AbstractMesh) -> TrainState:
@@ -27,8 +29,13 @@ def lower(program: str, run: RunSpec, mesh: Mesh | AbstractMesh) -> Lowered:
     state, context = state_shapes(run, mesh), run.model.context
     with jax.sharding.use_abstract_mesh(_abstract(mesh)):
         if program == "update":
-            rows = _array((run.batch, context + 1), jnp.int32, mesh, [BATCH, None])
-            traced = update.trace(state, {"tokens": rows, "segments": rows}, **update_settings(run, mesh.size))
+            batch = {name: _array(each.shape, each.dtype, mesh, [BATCH]) for name, each in batch_layout(run).items()}
+            objective = objective_of(run, lambda: state.model)
+            traced = update.trace(state, batch, objective, **update_settings(run, mesh.size))
+        elif program == "evaluation" and method_of(run):
+            shape, layout = (mesh.size * rows_per_device(context), context + 1), batch_layout(run)
+            batch = {name: _array(shape, layout[name].dtype, mesh, [BATCH]) for name in SCORED}
+            traced = scoring.trace(state.model, batch)
         elif program == "evaluation":
             rows = _array((mesh.size * rows_per_device(context), context), jnp.int32, mesh, rows_over(*BATCH))
             traced = evaluation_losses.trace(state.model, rows, rows, rows)

@@ -1,0 +1,1 @@
+"""What every kind of post-training shares: its step, its batches and the log-probabilities that it trains."""
