@@ -83,15 +83,18 @@ def make_plain(description: Description, markers: Collection[str] = (), *, speci
     hidden = {name: secrets.token_hex(16) for name in reachable_specials(description, markers)}
     for token in added:
         token["special"] |= token["content"] in markers
-        token["content"] = hidden.get(token["content"], token["content"])
     if hidden:
-        _rename(model, hidden)
+        rename_tokens(description, hidden)
     return was_random or bool(unmarked or hidden)
 
 
-def _rename(model: dict[str, Any], names: dict[str, str]) -> None:
+def rename_tokens(description: Description, names: dict[str, str]) -> None:
+    """Gives tokens new names under their old ids. No merge leads to them any more."""
+    model = description["model"]
+    for token in description.get("added_tokens") or ():
+        token["content"] = names.get(token["content"], token["content"])
     if isinstance(model["vocab"], dict):
-        model["vocab"].update({new: model["vocab"].pop(old) for old, new in names.items()})
+        model["vocab"].update({new: model["vocab"].pop(old) for old, new in names.items() if old in model["vocab"]})
     else:
         for entry in (entry for entry in model["vocab"] if entry[0] in names):
             entry[0] = names[entry[0]]
