@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.numeric import is_number
 from marin.data.spec import MEGABYTE
+from marin.data.tokens.settings import corrected_for_settings
 from marin.data.tokens.tokenizer import load_tokenizer
 from marin.executor.config.encoding import encode_config
 from marin.model.levanter.declared import AnyModel
@@ -65,6 +66,7 @@ def average(name: str, models: Sequence[ModelLike], *, weights: Sequence[float] 
     return ExecutorStep(name, write_average, config, version="1", facts={"export_bytes": 4 * last.shape.total_params})
 
 
+@corrected_for_settings(lambda stored: model_of(stored.config.members[-1]).origin is not None)
 def write_average(config: AverageConfig, ctx: Context) -> None:
     """The result is a folder like an export's in Marin's own layout, without a card."""
     from marin.train.weights.folder import write_description, write_weights

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,18 @@ from typing import TYPE_CHECKING, Any
 
 from marin import Context, ExecutorStep, Input
 from marin.basics.stored import without_format, write_stored
+from marin.data.tokens.settings import (
+    SETTINGS_FILES,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    WHOLE_TOKENIZER,
+    corrected_for_settings,
+    in_folder,
+    read_object,
+)
 from marin.data.tokens.tokenizer import TOKENIZER, TOKENIZER_FILES, folder_files, hub_file, is_folder, model_tokenizer
 from marin.errors import MarinError
+from marin.executor.planning.file_names import NameRule
 from marin.executor.store.storage import to_path
 from marin.model import LevanterModel
 from marin.model.config import check_overrides
@@ -29,7 +40,7 @@ if TYPE_CHECKING:
 
 ORIGIN_FILE = "origin.json"
 
-_OPTIONAL = {INDEX_FILE, *TOKENIZER_FILES} - {CONFIG_FILE, TOKENIZER}
+_OPTIONAL = {INDEX_FILE, *TOKENIZER_FILES, *SETTINGS_FILES} - {CONFIG_FILE, TOKENIZER}
 _MOST_CONFIG_BYTES = 2**20
 _PLAN_OFFLINE = "its shape as `open_model(..., model=)`"
 _NO_SAFETENSORS = (
@@ -82,7 +93,7 @@ def open_model(name: str, location: str, *, model: AnyModel | None = None) -> Op
             raise MarinError(f"Cannot read the model's folder ({error}). Check its path.") from None
         if not has_weights:
             raise MarinError(f"{folder} {_NO_SAFETENSORS}")
-        config = FetchConfig(None, folder_files(folder, ".json"), folder_files(folder, ".safetensors"), model)
+        config = FetchConfig(None, folder_files(folder, ".j*"), folder_files(folder, ".safetensors"), model)
     else:
         model = model or described(hub_file(location, CONFIG_FILE, cached_first=True, offline=_PLAN_OFFLINE), location)
         config = FetchConfig(location, None, None, model)
@@ -96,6 +107,33 @@ def fetched_by(step: ExecutorStep) -> OpenModel:
     return OpenModel(model, files / "weights", tokenizer.output, files / ORIGIN_FILE)
 
 
+def publishes_template(tokenizer: Input) -> bool:
+    """Whether this is the tokenizer of an open model that has a chat template. It looks where the model comes from."""
+    files = getattr(tokenizer.step and tokenizer.step.config, "files", None)
+    if not (isinstance(files, Input) and files.step and isinstance(config := files.step.config, FetchConfig)):
+        return False
+    if config.files:
+        label = re.sub(r"\[(.)\]", r"\1", str(config.files.url).rpartition("/")[0])  # without the escapes of a pattern
+        find = in_folder(to_path(label))
+    else:
+        label = str(config.name)
+
+        def find(name: str) -> Any:
+            offline = "a folder that holds the model, in place of its name"
+            return hub_file(label, name, cached_first=True, optional=name == TEMPLATE_FILE, offline=offline)
+
+    return bool(read_object(find(TOKENIZER_CONFIG), label).get("chat_template") or find(TEMPLATE_FILE))
+
+
+_model_files = NameRule(
+    wanted=lambda _, names: [name for name in names if name.endswith((".json", ".safetensors", TEMPLATE_FILE))],
+    meaning=lambda _, name: "",
+    added=(WHOLE_TOKENIZER, TEMPLATE_FILE),
+)
+
+
+@_model_files
+@corrected_for_settings()
 def fetch(config: FetchConfig, ctx: Context) -> None:
     from marin.train.weights.stored import StoredWeights
 
@@ -116,6 +154,7 @@ def fetch(config: FetchConfig, ctx: Context) -> None:
     index = find(INDEX_FILE)
     shards = shard_names(index) if index else [SINGLE_FILE]
     wanted = [("tokenizer", file) for file in TOKENIZER_FILES]
+    wanted += [("tokenizer", file) for file in SETTINGS_FILES if ctx.may_correct(WHOLE_TOKENIZER)]
     wanted += [("weights", file) for file in (CONFIG_FILE, INDEX_FILE, *shards)]
     for done, (folder, name) in enumerate(wanted, start=1):
         if file := find(name):

@@ -57,6 +57,7 @@ class Request:
     delimiter: str | None = None
     quoted: bool | None = None
     whole: bool = False  # a transform takes every field of a record, and the text need not be among them
+    headings: tuple[str, ...] = ()  # other names of columns, by which a table's header is known
     # What `informed` adds from the start of the file, which a task that reads a later range does not see:
     json_lines: bool = True  # one value a line, and not an array or indented objects
     layout: Layout | None = None
@@ -174,13 +175,13 @@ def _informed_of_table(request: Request, content: FileContent, name: str) -> Req
     wanted, head = {field.casefold(): field for field in request.fields}, content.start(_SAMPLE_BYTES)
 
     def field_of(heading: str) -> str | None:
-        return wanted.get(heading.strip(_BLANK + '"').strip().casefold()) if len(heading) < 1000 else None
+        return wanted.get(_plain(heading))
 
     layout = find_layout(
         head,
         is_tsv=ending_of(name) == ".tsv",
         header_within=HEADER_SEARCH_LINES,
-        names_in=lambda cells: len(set(map(field_of, cells)) - {None}),
+        names_in=lambda cells: len(set(map(_plain, cells)) & {*wanted, *request.headings}),
         delimiter=request.delimiter,
         quoted=request.quoted,
     )
@@ -202,6 +203,10 @@ def _informed_of_table(request: Request, content: FileContent, name: str) -> Req
     # Spreadsheets write semicolons in the countries where the comma is the decimal mark.
     usual = "," if layout.delimiter == ";" and any("," in score for score in scores) else None
     return dataclasses.replace(request, layout=layout, decimal_mark=decimal_mark_of(scores) or usual)
+
+
+def _plain(heading: str) -> str:
+    return heading.strip(_BLANK + '"').strip().casefold() if len(heading) < 1000 else "\0"
 
 
 def _is_headless(header: tuple[str, ...], rows: list[dict[str, str]], field: str) -> bool:

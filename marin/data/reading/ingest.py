@@ -5,7 +5,7 @@ import dataclasses
 import math
 import reprlib
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,14 @@ class _WrongCutError(Exception):
     """A guessed range holds a bad record. Only reading the file whole can tell whether it is the file's fault."""
 
 
+@dataclass(frozen=True)
+class Interpreter:
+    """Makes documents of records that are not texts, such as chats. It sees a record after any transform."""
+
+    document: Callable[[Any, str], str | BadRecord]  # given a record, and its file and line
+    headings: tuple[str, ...]  # the fields that it knows, in lower case
+
+
 @dataclass
 class _Tally:
     empty: int = 0
@@ -47,7 +55,7 @@ class _Tally:
     joined: str | None = None  # where the first record is that could also be several rows
 
 
-def ingest(config: ReadConfig, ctx: Context) -> None:
+def ingest(config: ReadConfig, ctx: Context, interpreter: Interpreter | None = None) -> None:
     source = config.files
     given, repairs = source.files_and_repairs() if source.url else (written_files(source, config.pattern), {})
     files, paperwork = data_files(given, config.format)
@@ -57,9 +65,8 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
         )
     fields = (config.text_field, config.score_field) if config.score_field else (config.text_field,)
     limit = int(config.max_document_megabytes * MEGABYTE)
-    request = Request(
-        fields, limit, config.encoding, config.delimiter, config.quoted, whole=config.transform is not None
-    )
+    whole, headings = bool(config.transform or interpreter), interpreter.headings if interpreter else ()
+    request = Request(fields, limit, config.encoding, config.delimiter, config.quoted, whole, headings)
     sizes = fetch_all(lambda file: file.stat().st_size, files)
     pieces = [FilePiece(file, file, size, request, config.format) for file, size in zip(files, sizes, strict=True)]
     # A file of no known format fails the step now, and not after the others have been read.
@@ -67,7 +74,8 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
         with open_piece(piece):
             pass
 
-    shards, total, results = [], _Tally(), dict(_read_all(config, pieces, Resumption(ctx, files, repairs)))
+    shards, total = [], _Tally()
+    results = dict(_read_all(config, interpreter, pieces, Resumption(ctx, files, repairs)))
     for part, summary in results.items():
         shards += [{"part": part, **shard} for shard in summary["shards"]]
         total.empty += summary["empty"]
@@ -85,7 +93,8 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
     if not shards:
         raise MarinError(
             f"{files[0]}{' and the other files' if files[1:] else ''}: the source is empty, with no document in it "
-            f"({total.empty} without text, {total.skipped} skipped). Check its `url` and `text_field`."
+            f"({total.empty} without text, {total.skipped} skipped). Check its `url`"
+            + ("." if interpreter else " and `text_field`.")
         )
     if joined := next((summary["joined"] for summary in results.values() if "joined" in summary), None):
         ctx.warn(
@@ -98,7 +107,9 @@ def ingest(config: ReadConfig, ctx: Context) -> None:
         ctx.prune(part)
 
 
-def _read_all(config: ReadConfig, files: list[FilePiece], run: Resumption) -> list[tuple[str, Json]]:
+def _read_all(
+    config: ReadConfig, interpreter: Interpreter | None, files: list[FilePiece], run: Resumption
+) -> list[tuple[str, Json]]:
     """Each task's part and summary, in the order of the files."""
     shard_bytes, total = int(config.shard_megabytes * MEGABYTE), sum(map(run.first_size, files))
     at_once = _DOWNLOADS_AT_ONCE.get(files[0].file.protocol)
@@ -123,13 +134,17 @@ def _read_all(config: ReadConfig, files: list[FilePiece], run: Resumption) -> li
     tasks = _gather([piece for pieces in fetch_all(divide, files) for piece in pieces], shard_bytes)
     # At its first size, a repaired file may have been the last of the task before.
     parts = run.map_shards(
-        _read_pieces, [(config, task) for task in tasks], "shard", at_once, same=run.before_repairs(tasks) - 1
+        _read_pieces,
+        [(config, interpreter, task) for task in tasks],
+        "shard",
+        at_once,
+        same=run.before_repairs(tasks) - 1,
     )
     done = list(zip(tasks, parts, strict=True))
 
     failed = {task[0].original for task, (_, summary) in done if not summary}
     again = [unpacked.get(file, file) for file in files if file.original in failed]
-    reread = run.map_shards(_read_pieces, [(config, [file]) for file in again], "whole", at_once, same=0)
+    reread = run.map_shards(_read_pieces, [(config, interpreter, [file]) for file in again], "whole", at_once, same=0)
     whole = dict(zip((file.original for file in again), reread, strict=True))
     return [
         whole.get(task[0].original, result)
@@ -159,11 +174,11 @@ def _gather(pieces: list[FilePiece], shard_bytes: int) -> list[list[FilePiece]]:
     return tasks
 
 
-def _read_pieces(task: tuple[ReadConfig, list[FilePiece]], folder: UPath) -> Json:
+def _read_pieces(task: tuple[ReadConfig, Interpreter | None, list[FilePiece]], folder: UPath) -> Json:
     """Writes the pieces' documents as shards. The summary is empty if a guessed range could not be read."""
-    config, pieces = task
+    config, interpreter, pieces = task
     tally = _Tally()
-    documents = _documents(pieces, config.max_bad_records, config.transform, tally)
+    documents = _documents(pieces, config.max_bad_records, config.transform, interpreter, tally)
     try:
         shards = write_documents(folder, documents, config.shard_megabytes * MEGABYTE)
     except _WrongCutError:
@@ -173,7 +188,9 @@ def _read_pieces(task: tuple[ReadConfig, list[FilePiece]], folder: UPath) -> Jso
     return {"shards": shards, **{key: figure for key, figure in vars(tally).items() if wanted.get(key, True)}}
 
 
-def _documents(pieces: list[FilePiece], allowed: int, transform: Transform | None, tally: _Tally) -> Iterator[Document]:
+def _documents(
+    pieces: list[FilePiece], allowed: int, transform: Transform | None, interpreter: Interpreter | None, tally: _Tally
+) -> Iterator[Document]:
     logged = set()
     for piece in pieces:
         with open_piece(piece) as (content, request, records):
@@ -185,10 +202,14 @@ def _documents(pieces: list[FilePiece], allowed: int, transform: Transform | Non
                 if layout and may_be_several_rows(record.values(), layout):
                     tally.joined = f"{piece.original.name}, {piece.near_place(line, content.format)}"
                 if transform and not isinstance(record, BadRecord):
-                    record = _transformed(record, transform, request)
+                    record = _transformed(record, transform, request, any_shape=bool(interpreter))
                     if record is None:
                         tally.dropped += 1
                         continue
+                if interpreter and not isinstance(record, BadRecord):
+                    where = f"{piece.original.name}, {piece.near_place(line, content.format)}"
+                    made = interpreter.document(record, where)
+                    record = made if isinstance(made, BadRecord) else {request.fields[0]: made}
                 document = record if isinstance(record, BadRecord) else _document(record, request)
                 if isinstance(document, BadRecord):
                     if piece.frame:
@@ -210,7 +231,7 @@ def _skip_or_fail(bad: BadRecord, piece: FilePiece, kind: str | None, line: int,
         tally.samples.append({"file": piece.original.name, "place": place, "problem": bad.problem})
 
 
-def _transformed(record: Any, transform: Transform, request: Request) -> dict[str, Any] | BadRecord | None:
+def _transformed(record: Any, transform: Transform, request: Request, *, any_shape: bool) -> Any:
     """The record that the transform makes of this one. A fault of the transform is never skipped as a bad record."""
     text_field, *score_fields = request.fields
     name = f"the transform {getattr(transform, '__name__', type(transform).__name__)}"
@@ -229,8 +250,8 @@ def _transformed(record: Any, transform: Transform, request: Request) -> dict[st
             "Mend it, or return None to leave a record out",
             fatal=True,
         )
-    if made is None:
-        return None
+    if made is None or any_shape:
+        return made
     if isinstance(made, str):
         return {text_field: made, **scores}
     if isinstance(made, Mapping) and isinstance(text := _lookup(made, text_field), str):

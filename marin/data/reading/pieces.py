@@ -7,6 +7,7 @@ starts at one and ends with a whole one shows that the next piece starts at a re
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -53,10 +54,12 @@ class FilePiece:
     def place(self, line: int, file_format: str | None) -> str:
         if file_format == "parquet":
             return f"row {line}"
-        if self.start:
-            with self.file.open("rb") as stream:
-                line += count_bytes(stream, b"\n", 0, line_start(stream, self.start))
-        return f"line {line}"
+        return f"line {line + self._lines_before if self.start else line}"
+
+    @functools.cached_property
+    def _lines_before(self) -> int:
+        with self.file.open("rb") as stream:
+            return count_bytes(stream, b"\n", 0, line_start(stream, self.start))
 
     def near_place(self, line: int, file_format: str | None) -> str:
         """Finding a line's number means reading up to it, so a piece far into its file gives its offset instead."""

@@ -52,6 +52,10 @@ def _any_of(spellings: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
+def _shared_start(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
+
+
 class ChatTemplate:
     """A model's chat template and its tokenizer. Several threads may use one.
 
@@ -107,7 +111,7 @@ class ChatTemplate:
         return np.array(encoding.ids, np.int32), trained
 
     def _turn(self, messages: list[Message], number: int, tools: Any, text: str) -> tuple[int, int]:
-        """Where in the conversation's `text` the assistant's turn lies, from after its header to after its end marker."""
+        """Where in the conversation's `text` the assistant's turn lies, from its header's end to its marker's end."""
         asked = self._text(messages[:number], tools, asking=True) if number and self._has_header else None
         answered = text if number == len(messages) - 1 else self._text(messages[: number + 1], tools)
         if asked and text.startswith(answered) and answered.startswith(asked):
@@ -120,8 +124,8 @@ class ChatTemplate:
             before, found, after = other.partition(word)
             if not found:
                 raise MarinError(f"The chat template leaves out message {number + 1}, which is the assistant's.")
-            start = len(os.path.commonprefix([before, text]))
-            end = len(text) - len(os.path.commonprefix([after[::-1], text[start:][::-1]]))
+            start = _shared_start(before, text)
+            end = len(text) - _shared_start(after[::-1], text[start:][::-1])
         stop = self._stop.search(text, start)
         return start, stop.end() if stop and not text[end : stop.start()].strip() else end
 
@@ -151,7 +155,7 @@ class ChatTemplate:
 
 
 def load_chat_template(folder: "UPath") -> ChatTemplate | None:
-    """The template of the tokenizer in a step's result, an export or a folder that transformers wrote, if it has one."""
+    """The template of the tokenizer in a step's result, an export or a folder of transformers', if it has one."""
     settings = settings_in(folder)
     if settings.template is None:
         return None

@@ -33,7 +33,7 @@ class TemplateFailedError(Exception):
 
 def render(template: str, variables: dict[str, Any], today: datetime) -> str:
     """The template's text for these JSON `variables`. `today` is the date that the template sees."""
-    request = json.dumps([template, variables, today.isoformat()]).encode() + b"\n"
+    request = json.dumps([template, variables, today.isoformat(), MOST_SECONDS]).encode() + b"\n"
     with _lock:
         child, reply = _child(os.getpid()), b""
         assert child.stdin is not None
@@ -106,10 +106,10 @@ def _serve() -> None:
             resource.setrlimit(limit, (most, most))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # its signal ends this process, even inside a C function
+        template, variables, today, seconds = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends this process, even inside a C function
         text = problem = None
         try:
-            template, variables, today = json.loads(line)
             text = compiled(template).render(variables, strftime_now=datetime.fromisoformat(today).strftime)
             if len(text) > MOST_CHARACTERS:
                 text, problem = None, f"wrote more than {MOST_CHARACTERS:,} characters"

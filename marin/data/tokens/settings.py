@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from marin.data.stored.shards import write_json
 from marin.errors import MarinError
+from marin.executor.planning.corrections import StoredResult, corrected
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -13,7 +15,18 @@ if TYPE_CHECKING:
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+SETTINGS_FILES = (GENERATION_CONFIG, TEMPLATE_FILE)  # beside those that say which tokens are special
 MOST_TEMPLATE_CHARACTERS = 2**20
+PLAIN_CLASS = "PreTrainedTokenizerFast"  # which does just what tokenizer.json says
+WHOLE_TOKENIZER = "whole-tokenizer"
+_PORTABLE = (
+    "chat_template",
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "additional_special_tokens",
+    "extra_special_tokens",
+)
 
 type Finder = Callable[[str], Any]  # gives the file of a name, or None
 
@@ -48,6 +61,12 @@ class Settings:
         return {key: value for key, value in named.items() if isinstance(value, str)}
 
     @property
+    def portable(self) -> dict[str, Any]:
+        """Those of the tokenizer's settings that mean the same without its own class, for the plain one."""
+        kept = {key: self.tokenizer[key] for key in _PORTABLE if self.tokenizer.get(key) is not None}
+        return {"tokenizer_class": PLAIN_CLASS, **self.named_tokens, **kept}
+
+    @property
     def stop_ids(self) -> frozenset[int]:
         given = self.generation.get("eos_token_id")
         return frozenset(each for each in (given if isinstance(given, list) else [given]) if type(each) is int)
@@ -55,7 +74,9 @@ class Settings:
 
 def read_settings(find: Finder, label: str) -> Settings:
     """The settings of the tokenizer `label`. A template in a file of its own wins, as it does in transformers."""
-    tokenizer = read_object(find("special_tokens_map.json"), label) | read_object(find(TOKENIZER_CONFIG), label)
+    tokenizer = read_object(find(TOKENIZER_CONFIG), label)
+    named = read_object(find("special_tokens_map.json"), label)
+    tokenizer |= {key: value for key, value in named.items() if tokenizer.get(key) is None}
     if file := find(TEMPLATE_FILE):
         try:
             tokenizer["chat_template"] = file.read_bytes().decode("utf-8-sig")
@@ -64,11 +85,21 @@ def read_settings(find: Finder, label: str) -> Settings:
     return Settings(tokenizer, read_object(find(GENERATION_CONFIG), label))
 
 
+def write_settings(settings: Settings, folder: "UPath") -> None:
+    write_json(folder / TOKENIZER_CONFIG, settings.tokenizer)
+    if settings.generation:
+        write_json(folder / GENERATION_CONFIG, settings.generation)
+
+
+def corrected_for_settings[F](affects: Callable[[StoredResult], bool] = lambda _: True) -> Callable[[F], F]:
+    """The correction for each step that hands an open model's tokenizer on."""
+    return corrected(WHOLE_TOKENIZER, "an open model's chat template and settings were not kept", affects=affects)
+
+
 def read_object(file: Any, label: str) -> dict[str, Any]:
-    """A JSON file's object without its nulls, which is empty if there is no file."""
+    """A JSON file's object, which is empty if there is no file."""
     try:
-        found = json.loads(file.read_bytes()) if file else {}
-        return {key: value for key, value in found.items() if value is not None}
+        return dict(json.loads(file.read_bytes()).items()) if file else {}
     except (ValueError, AttributeError, RecursionError):
         raise MarinError(f"The {file.name} of {label} is not a JSON object. Download it again.") from None
 

@@ -11,6 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from marin import Context, ExecutorStep, Input, added, source, unhashed
 from marin.data.stored.shards import list_shards, read_json, write_json
+from marin.data.tokens.settings import (
+    WHOLE_TOKENIZER,
+    corrected_for_settings,
+    read_object,
+    read_settings,
+    write_settings,
+)
 from marin.data.tokens.special import Description, mark_special, reachable_specials
 from marin.errors import MarinError
 from marin.executor.planning.corrections import corrected
@@ -89,7 +96,7 @@ def train_bpe(config: TrainTokenizerConfig, ctx: Context) -> None:
     tokenizer.train_from_iterator(
         (text[i : i + 10_000] for text in texts for i in range(0, len(text), 10_000)), trainer
     )
-    _save(tokenizer, TokenizerInfo(config.vocab_size, bos_id=0, eos_id=1), ctx)
+    save_tokenizer(tokenizer, TokenizerInfo(config.vocab_size, bos_id=0, eos_id=1), ctx)
 
 
 def corrected_for_special_tokens[F](tokenizers: Callable[[Any], Iterable[Input]] | None = None) -> Callable[[F], F]:
@@ -103,6 +110,7 @@ def corrected_for_special_tokens[F](tokenizers: Callable[[Any], Iterable[Input]]
     return corrected("plain-tokens", "a tokenizer could be random, or read text as special tokens", affects=affects)
 
 
+@corrected_for_settings(lambda stored: stored.config.padded)
 @corrected_for_special_tokens()
 def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
     if config.files:
@@ -111,7 +119,10 @@ def copy_tokenizer(config: CopyTokenizerConfig, ctx: Context) -> None:
     else:
         label, find = str(config.name), lambda name: hub_file(str(config.name), name, optional=name in _SETTINGS)
     stated = config.bos_token, config.eos_token
-    _save(*checked_tokenizer(find, label, config.vocab_size, *stated, padded=config.padded), ctx)
+    save_tokenizer(*checked_tokenizer(find, label, config.vocab_size, *stated, padded=config.padded), ctx)
+    # Only a model's tokenizer brings its settings. A model that starts from nothing has learnt no chat template.
+    if config.padded and ctx.may_correct(WHOLE_TOKENIZER):
+        write_settings(read_settings(find, label), ctx.output)
 
 
 def checked_tokenizer(
@@ -129,10 +140,7 @@ def checked_tokenizer(
     description = _description(find(TOKENIZER), label)
     settings: dict[str, Any] = {}
     for file in filter(None, map(find, _SETTINGS)):
-        try:
-            settings |= {key: value for key, value in json.loads(file.read_bytes()).items() if value is not None}
-        except (ValueError, AttributeError, RecursionError):
-            raise MarinError(f"The {file.name} of {label} is not a JSON object. Download it again.") from None
+        settings |= {key: value for key, value in read_object(file, label).items() if value is not None}
     try:
         mark_special(description, settings)
         description["model"].pop("dropout", None)  # BPE's, which gives other tokens each time
@@ -168,7 +176,7 @@ def _marker_id(tokenizer: "Tokenizer", marker: str, stated: str | None, settings
     return next((added[token] for token in _USUAL_TOKENS[marker] if token in added), None)
 
 
-def _save(tokenizer: "Tokenizer", info: TokenizerInfo, ctx: Context) -> None:
+def save_tokenizer(tokenizer: "Tokenizer", info: TokenizerInfo, ctx: Context) -> None:
     (ctx.output / TOKENIZER).write_bytes(tokenizer.to_str().encode())
     write_json(ctx.output / _INFO, asdict(info))
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from marin import Context, ExecutorStep, Input
 from marin.data.spec import MEGABYTE
+from marin.data.tokens.settings import corrected_for_settings
+from marin.data.tokens.tokenizer import TOKENIZER
 from marin.errors import MarinError
 from marin.evaluate.exports.config import DTYPES, ExportConfig
 from marin.evaluate.scores import read_scores
@@ -80,21 +82,27 @@ def _follows_a_forecast(stored: StoredResult) -> bool:
     return step is not None
 
 
+@corrected_for_settings(lambda stored: stored.config.origin is not None)
 @corrected("verdict", "a model card left out the verdict and its caveats", affects=_follows_a_forecast)
 def write_export(config: ExportConfig, ctx: Context) -> None:
     from marin.evaluate.exports.model_card import card_without_run, model_card
     from marin.train.history import read_history
     from marin.train.weights.folder import write_description, write_weights
     from marin.train.weights.stored import StoredWeights, arrays_of, model_arrays
+    from marin.train.weights.tokenizer_files import warn_unless_whole
 
     folder, record = config.checkpoint.path, None
     if config.model is None:
         record = RunRecord(ctx.store, find(ctx.store, str(folder)).attempts[-1])
         shape, tokenizer = record.shape, record.resolve(record.tokenizer, [config.tokenizer])
+        if (tokenizer.path / TOKENIZER).read_bytes() == (config.tokenizer.path / TOKENIZER).read_bytes():
+            tokenizer = config.tokenizer  # which may have gained its settings since the run
         source, arrays = StoredWeights(folder), model_arrays(folder)
     else:
         shape, tokenizer = encode_config(config.model).tree, config.tokenizer
         source, arrays = StoredWeights.at(folder, config.model), arrays_of(config.model)
+    if config.origin:
+        warn_unless_whole(tokenizer, ctx)
     settings, tensors = _layout(shape, arrays, config.dtype, ctx)
     write_description(settings | {"dtype": config.dtype}, shape, tokenizer, ctx.output)
 

@@ -23,6 +23,7 @@ class NameRule:
 
     wanted: Callable[[Any, list[str]], list[str]]  # given the config and a folder's names, those that the step reads
     meaning: Callable[[Any, str], str]  # given the config and a file's name, how the step will decode that file
+    added: tuple[str, str] | None = None  # a correction, and the name of a file that the step has read only since then
 
     def __call__[F](self, fn: F) -> F:
         vars(fn)["__name_rule__"] = self  # the double underscores keep it out of the function's fingerprint
@@ -47,6 +48,12 @@ def entry_by_names(
     entry = entry_for(digests)
     if digests != whole and not entry.attempts and (earlier := entry_for(whole)).attempts:
         return earlier  # stored when the ignored files still counted
+    if rule.added and not entry.attempts:
+        correction, name = rule.added
+        without = {path: _digest_of_wanted(rule, step, content, but=name) for path, content in contents.items()}
+        result = (earlier := entry_for(without)).result if without != digests else None
+        if result and correction not in (result.start.identity.get("watched") or {}).get("corrections", ()):
+            return earlier  # stored before that file counted
     lone = [path for path, content in contents.items() if "" in content.manifest]
     if lone and entry.attempts:
         meanings = {path: rule.meaning(step.config, labels[path]) for path in lone}
@@ -56,8 +63,8 @@ def entry_by_names(
     return entry
 
 
-def _digest_of_wanted(rule: NameRule, step: ExecutorStep, content: Content) -> str:
-    wanted = rule.wanted(step.config, list(content.manifest))
+def _digest_of_wanted(rule: NameRule, step: ExecutorStep, content: Content, but: str | None = None) -> str:
+    wanted = [name for name in rule.wanted(step.config, list(content.manifest)) if name != but]
     if len(wanted) == len(content.manifest) or content.parts:
         return content.digest
     return digest_of({name: content.manifest[name] for name in wanted})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import shutil
@@ -15,13 +14,13 @@ from marin import Context, Input, Resources
 from marin.basics.stored import FORMAT
 from marin.data import read_tokenizer
 from marin.data.stored.shards import write_json
-from marin.data.tokens.tokenizer import TOKENIZER, load_tokenizer
 from marin.executor.store.storage import is_local
 from marin.executor.upkeep.catalog import find
 from marin.model.safetensors_files import CONFIG_FILE, INDEX_FILE
 from marin.train.weights import shards as writing
 from marin.train.weights.layout import Tensor
-from marin.train.weights.stored import StoredWeights
+from marin.train.weights.stored import Weights
+from marin.train.weights.tokenizer_files import write_tokenizer
 
 # A checkpoint's largest chunk, and how many copies of it are in memory while it is read.
 _CHUNK_BYTES, _CHUNK_COPIES = 512 << 20, 3
@@ -32,20 +31,21 @@ def write_description(settings: dict[str, Any], shape: dict[str, Any], tokenizer
     markers = read_tokenizer(tokenizer)
     settings = settings | {"bos_token_id": markers.bos_id, "eos_token_id": markers.eos_id}
     write_json(folder / CONFIG_FILE, settings | {"marin": {"format": FORMAT, "model": shape}})
-    _write_tokenizer(tokenizer, shape["context"], folder)
+    write_tokenizer(tokenizer, shape["context"], folder)
 
 
 def write_weights(
-    sources: Sequence[StoredWeights], tensors: Sequence[Tensor], shard_bytes: float, ctx: Context
+    sources: Sequence[Weights], tensors: Sequence[Tensor], shard_bytes: float, ctx: Context, copies: int = 1
 ) -> None:
     """Write the safetensors files and their index.
 
     Each file is a part, so a retry writes only those that are missing. Once all are there, they move into the output.
+    `copies` is how many times a source holds a file's tensors while it is read.
     """
     shards = writing.into_shards(tensors, shard_bytes)
     sizes = [sum(tensor.bytes for tensor in shard) for shard in shards.values()]
     summing = 2 if len(sources) > 1 else 1  # a mean is summed in float64
-    memory = summing * max(sizes) + _CHUNK_COPIES * min(_CHUNK_BYTES, 2 * sum(sizes))
+    memory = copies * summing * max(sizes) + _CHUNK_COPIES * min(_CHUNK_BYTES, 2 * sum(sizes))
     tasks = {name: (sources, name, shard) for name, shard in shards.items()}
     ctx.map_parts(writing.write_shard, tasks, resources=Resources(memory=memory))
     parts = ctx.parts
@@ -70,29 +70,3 @@ def _share(source: UPath, target: UPath) -> None:
         os.link(source.path, target.path)
     except OSError:  # a file system without links
         shutil.copyfile(source.path, target.path)
-
-
-def _write_tokenizer(result: Input, context: int, folder: UPath) -> None:
-    """Write the tokenizer so that it puts the start marker before a text, as training did, and adds nothing else."""
-
-    tokenizer, markers = load_tokenizer(result), read_tokenizer(result)
-    bos, eos = tokenizer.id_to_token(markers.bos_id), tokenizer.id_to_token(markers.eos_id)
-    start, first, second = (
-        {"SpecialToken": {"id": bos, "type_id": 0}},
-        *({"Sequence": {"id": each, "type_id": 0}} for each in "AB"),
-    )
-    template = {
-        "type": "TemplateProcessing",
-        "single": [start, first],
-        "pair": [start, first, second],
-        "special_tokens": {bos: {"id": bos, "ids": [markers.bos_id], "tokens": [bos]}},
-    }
-    write_json(folder / TOKENIZER, json.loads(tokenizer.to_str()) | {"post_processor": template})
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": bos,
-        "eos_token": eos,
-        "model_max_length": context,
-        "clean_up_tokenization_spaces": False,
-    }
-    write_json(folder / "tokenizer_config.json", settings)

@@ -12,7 +12,7 @@ from upath import UPath
 
 from marin.errors import MarinError
 from marin.train.weights.layout import Slice, Tensor
-from marin.train.weights.stored import StoredArray, StoredWeights
+from marin.train.weights.stored import StoredArray, Weights
 
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "int32": "I32"}
 _WRITE_BYTES = 1 << 24  # a bucket's client copies what it is given
@@ -41,7 +41,7 @@ def _place_in_chunks(tensor: Tensor) -> tuple[str, list[tuple[int, int]]]:
     return tensor.slices[0].array, sorted(tensor.slices[0].fixed.items(), reverse=True)
 
 
-def write_shard(task: tuple[Sequence[StoredWeights], str, Sequence[Tensor]], folder: UPath) -> None:
+def write_shard(task: tuple[Sequence[Weights], str, Sequence[Tensor]], folder: UPath) -> None:
     """Write one safetensors file. Of several sources it holds the sum, each times its share.
 
     The `safetensors` library is not used, because it would copy every tensor first and cannot write to a bucket.

@@ -11,7 +11,7 @@ import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorstore as ts
@@ -35,6 +35,15 @@ class StoredArray:
     shape: tuple[int, ...]
     chunk_shape: tuple[int, ...]  # of the pieces that can only be read whole
     read: Callable[[Box], np.ndarray]
+
+
+class Weights(Protocol):
+    """What the files of an export or an average are written from."""
+
+    @property
+    def share(self) -> float: ...
+
+    def open(self) -> Callable[[str], StoredArray]: ...
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,11 @@
+"""From a base model to one that follows instructions. See docs/post-training.md."""
+
+from marin.posttrain.datasets import Chats, Preferences, Prompts
+from marin.posttrain.ready import chat_ready
+
+__all__ = [
+    "Chats",
+    "Preferences",
+    "Prompts",
+    "chat_ready",
+]
