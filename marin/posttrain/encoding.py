@@ -24,7 +24,7 @@ USUAL_SHARE, USUAL_MOST = 0.05, 1000  # of a source's prompts, to hold out
 _ROWS_FILE = "rows.npy"
 # A shard's rows are those of a table, followed by these columns.
 _TRAINED, _FITS, _PROMPT = -3, -2, -1
-_REASONS = ("too_long", "contaminated", "malformed")
+_REASONS = ("too_long", "contaminated", "malformed", "unwritten_calls")
 _NOUNS = {"chats": "conversation", "preferences": "pair", "prompts": "prompt"}
 
 
@@ -145,13 +145,19 @@ def _report(source: SampleSource, figures: Json, config: TokenizeSamplesConfig, 
     print(f"{source.name}: {plural(figures['examples'], noun)} to train on, and {figures['held_out']:,} held out.")
     if listed:
         ctx.warn(f"Left out of {source.name}: {listed}.")
+    if figures["unwritten_calls"]:
+        ctx.warn(
+            f"The model's chat template does not write tool calls, so they are missing from "
+            f"{plural(figures['unwritten_calls'], noun)} of {source.name}, first in {first['unwritten_calls']}. "
+            "Write them into the messages' text with a `transform`, or leave those records out."
+        )
 
 
 def _encode_shard(task: _Task, folder: UPath) -> Json:
     template, rows, offset = _template(task.tokenizer), [], 0
     counts, first = collections.Counter[str](), dict[str, str]()
 
-    def leave_out(reason: str, where: str) -> None:
+    def note(reason: str, where: str) -> None:
         counts[reason] += 1
         first.setdefault(reason, where)
 
@@ -161,19 +167,21 @@ def _encode_shard(task: _Task, folder: UPath) -> Json:
             quoting = contaminated(samples, index, task.questions) if task.evaluation else [False] * len(samples)
             for sample, quotes in zip(samples, quoting, strict=True):
                 if quotes:
-                    leave_out("contaminated", sample.where)
+                    note("contaminated", sample.where)
                     continue
                 try:
                     sequences = _sequences(sample, task.kind, template)
                 except MarinError as error:
-                    leave_out("malformed", problem := f"{sample.where}: {as_problem(error)}")
+                    note("malformed", problem := f"{sample.where}: {as_problem(error)}")
                     if counts["malformed"] > task.allowed:
                         remedy = f"Fix it, or let the source skip more with `max_bad_records` (now {task.allowed})."
                         raise MarinError(f"{problem}. {remedy}") from None
                     continue
                 lengths = [len(ids) for ids, _ in sequences]
                 if not (fits := task.context is None or max(lengths) <= task.context):
-                    leave_out("too_long", sample.where)
+                    note("too_long", sample.where)
+                elif any("tool_calls" in turn for turn in sample.conversations[0]) and not template.writes_calls:
+                    note("unwritten_calls", sample.where)
                 data = packed(sequences, sample.where, sample.record) if fits else b""
                 file.write(data)
                 trained = sum(int(marks.sum()) for _, marks in sequences)

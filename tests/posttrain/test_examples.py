@@ -139,6 +139,13 @@ def test_what_is_too_long_is_counted_and_never_cut(kitchen, capfd):
         kitchen.read(Chats(file), context=4)
 
 
+def test_tool_calls_that_the_template_passes_over_are_counted(kitchen):
+    file = kitchen.file(
+        "chats.jsonl", [{"messages": [*turns("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]}]
+    )
+    assert kitchen.read(Chats(file)).stats["sources"][0]["first"] == {"unwritten_calls": "chats.jsonl, line 1"}
+
+
 @pytest.mark.parametrize(
     ("bad", "problem"),
     [

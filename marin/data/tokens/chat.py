@@ -56,6 +56,19 @@ def _shared_start(first: str, second: str) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
 
 
+def _pre_tokenizer(description: Description, settings: Settings) -> Any:
+    """How text is cut into words, which is as tokenizer.json says but for one case.
+
+    transformers 5 builds a GPT2Tokenizer without the step that sets digits apart, which SmolLM2's file has. That
+    changes the spaces before a digit, and a model must be tuned on the ids that it will get there.
+    """
+    steps = (description.get("pre_tokenizer") or {}).get("pretokenizers", ())
+    is_gpt2 = str(settings.tokenizer.get("tokenizer_class")).removesuffix("Fast") == "GPT2Tokenizer"
+    if is_gpt2 and [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
+        return steps[1]
+    return description.get("pre_tokenizer")
+
+
 class ChatTemplate:
     """A model's chat template and its tokenizer. Several threads may use one.
 
@@ -85,6 +98,7 @@ class ChatTemplate:
         self._stop = _any_of([names[name] for name in (*stops, *ends)])
         rename_tokens(description, names)
         description["model"].pop("dropout", None)
+        description["pre_tokenizer"] = _pre_tokenizer(description, settings)
         plain = dict.fromkeys(("post_processor", "padding", "truncation"))  # the template writes any start token
         self._tokenizer = Tokenizer.from_str(json.dumps(description | plain))
 
@@ -110,6 +124,16 @@ class ChatTemplate:
         trained[:1] = False  # nothing predicts the first token
         return np.array(encoding.ids, np.int32), trained
 
+    @functools.cached_property
+    def writes_calls(self) -> bool:
+        """Whether the template has a way to write a tool call. Many pass over one, and leave its turn empty."""
+        call = {"type": "function", "id": "123456789", "function": {"name": (name := _secret()), "arguments": {}}}
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        try:
+            return name in self._run(messages)
+        except MarinError:  # then it does not pass over them
+            return True
+
     def _turn(self, messages: list[Message], number: int, tools: Any, text: str) -> tuple[int, int]:
         """Where in the conversation's `text` the assistant's turn lies, from its header's end to its marker's end."""
         asked = self._text(messages[:number], tools, asking=True) if number and self._has_header else None
@@ -126,8 +150,14 @@ class ChatTemplate:
                 raise MarinError(f"The chat template leaves out message {number + 1}, which is the assistant's.")
             start = _shared_start(before, text)
             end = len(text) - _shared_start(after[::-1], text[start:][::-1])
-        stop = self._stop.search(text, start)
-        return start, stop.end() if stop and not text[end : stop.start()].strip() else end
+        # The turn ends with the first marker that follows all that it says. Reasoning may have a marker of its own.
+        marked = None
+        for stop in self._stop.finditer(text, start):
+            if text[end : stop.start()].strip():
+                break
+            if marked is None or text[marked : stop.start()].strip():
+                marked = stop.end()
+        return start, marked or end
 
     def _hidden(self, value: Any, depth: int = 0) -> Any:
         """A copy of a JSON value in which the markers' spellings are disguised."""

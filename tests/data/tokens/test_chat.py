@@ -33,14 +33,19 @@ CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name
             "{% for m in messages %}{{ m.role }}:{% generation %}{{ m.content }}{% endgeneration %};{% endfor %}",
             "user:a;assistant:«hm</think>b»;user:c;assistant:«ah</think>d»;",
         ),
+        (
+            HEADED.replace("m.content", "m.content | replace('</think>', '<|stop|>')") + "{{ eos_token }}",
+            "<s><|start|>user\na<|stop|>\n<|start|>assistant\n«hm<|stop|>b<|stop|>»\n"
+            "<|start|>user\nc<|stop|>\n<|start|>assistant\n«ah<|stop|>d<|stop|>»\n<|endoftext|>",
+        ),
     ],
-    ids=["headed", "forgetful", "bracketed", "without markers"],
+    ids=["headed", "forgetful", "bracketed", "without markers", "with more markers"],
 )
 def test_only_the_assistants_turns_and_their_end_are_marked(tmp_path, template, expected):
     tokenizer = write_tokenizer(tmp_path, template)
     ids, trained = load_chat_template(tmp_path).conversation(turns("a", "hm</think>b", "c", "ah</think>d"))
     assert shown(tokenizer, ids, trained) == expected
-    assert tokenizer.token_to_id("</think>") in ids
+    assert (tokenizer.token_to_id("</think>") in ids) == ("</think>" in expected)
 
 
 def test_a_tool_call_is_trained_on_and_its_result_and_a_weightless_turn_are_not(tmp_path):
@@ -141,7 +146,14 @@ def test_ids_equal_those_of_transformers_for_smollm2():
     theirs = AutoTokenizer.from_pretrained(name)
     ours = load_chat_template(Path(hf_hub_download(name, "tokenizer.json")).parent)
     manual = [text for page in sorted(Path("docs").glob("*.md")) for text in page.read_text().split("\n\n")]
-    texts = ["\n\n a ", "", "漢字 🙂 é\r\n", "12345 \t", json.dumps({"a": [1]}), *(t for t in manual if "<|" not in t)]
+    texts = [
+        "\n\n a ",
+        "",
+        "漢字 🙂 é\r\n",
+        "12345 \t\n\n1.  2",
+        json.dumps({"a": [1]}),
+        *(t for t in manual if "<|" not in t),
+    ]
     for start in range(0, len(texts) - 4, 3):
         messages = [{"role": "system", "content": texts[start]}] * (start % 2) + turns(*texts[start : start + 4])
         ids, trained = ours.conversation(messages)
