@@ -23,6 +23,8 @@ COMMAND_MODULES = [
     "marin.cli.track",
     "marin.cli.batch",
     "marin.cli.generate",
+    "marin.cli.chat",
+    "marin.cli.serve",
     "marin.cli.init",
 ]
 _ABOUT = "Work with a store's results. An experiment is a script of its own: python experiments/hero_535b.py --help"

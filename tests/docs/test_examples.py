@@ -24,6 +24,9 @@ from tests.docs.samples import write_samples
 
 ONLY_PARSED = {
     "marin browse": "it serves until it is stopped; tests/browser drives it",
+    "marin serve local/export": "it serves until it is stopped; tests/generate/serving drives it",
+    "marin serve local/export --truncate": "it serves until it is stopped",
+    "marin chat local/export": "it waits for the reader; tests/generate/serving talks to it",
     "marin browse --prefix gs://my-bucket/marin": "needs a bucket",
     "marin publish gs://my-site/voyage --prefix gs://my-bucket/marin": "needs a bucket",
     "python experiments/hero_535b.py --beside openai-community/gpt2": "needs a hub",
@@ -43,6 +46,7 @@ OTHER_PROGRAMS = {
         "mkdir",
         "touch",
     },
+    "needs the harness; an optional test of tests/generate/serving runs it": {"harness-env/bin/lm_eval"},
     "is this suite": {".venv/bin/pytest"},
 }
 SIZE_FLAGS = {"--scale", "--hero_flops", "--gpus"}

@@ -1,0 +1,1 @@
+"""`marin serve`: OpenAI's completions and chat, over one sampler."""
