@@ -8,6 +8,7 @@ names agree up to the first underscore come from one source, and each source cou
 The default method's constants were chosen with such ladders in view, so its plain score flatters it. The rows "left
 out" forget them. They draw settings of the constants at random and rank them on the other sources. Each source is then
 scored with the best setting, or with the middle of the best tenth, and with an interval whose width was set there too.
+The row "the bend" forgets only the one constant that the second revision added.
 """
 
 from __future__ import annotations
@@ -32,9 +33,10 @@ from marin.scaling.ladder_table import read_table
 from marin.scaling.law import Priors
 from marin.scaling.verdict import JUDGED_FROM
 
-METHODS = [Method(), Method("fixed-floor", floor=1.5), Method("free-floor"), Method("chinchilla")]
+METHODS = [Method(), Method("first"), Method("fixed-floor", floor=1.5), Method("free-floor"), Method("chinchilla")]
 FIGURES = ("final", "curve", "covered", "half_width")
 
+BENDS = (0, 0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08)
 # Every value that was tried for a constant lies within its list. A floor_spread of 10 means no prior on the floor.
 CHOICES = {
     "exponent": (0.08, 0.1, 0.12, 0.15),
@@ -46,6 +48,7 @@ CHOICES = {
     "best_ratio": (10, 20, 40),
     "best_ratio_spread": (0.5, 1),
     "drift": (0.005, 0.01, 0.015, 0.025, 0.04),
+    "bend": BENDS,
 }
 WIDTHS_PER_DROP = tuple(step * 0.025 for step in range(13))
 
@@ -90,7 +93,8 @@ def by_source(values: Iterable[tuple[Case, float]]) -> float:
 def summary(cases: list[Case], scores: Mapping[str, Scores]) -> list[str]:
     means = [by_source((case, scores[case.name][at]) for case in cases if at in scores[case.name]) for at in FIGURES]
     worst = max(figures.get("final", 0) for figures in scores.values())
-    return [f"{value:.2f}" for value in (means[0], worst, *means[1:])]
+    cases_covered = mean(figures["covered"] for figures in scores.values() if "covered" in figures)
+    return [f"{value:.2f}" for value in (means[0], worst, *means[1:], cases_covered)]
 
 
 def final_misses(case: Case, fitted: Fit, estimator: Estimator) -> tuple[np.ndarray, np.ndarray]:
@@ -102,11 +106,9 @@ def final_misses(case: Case, fitted: Fit, estimator: Estimator) -> tuple[np.ndar
 
 
 class Search:
-    """Random settings of the constants, each with its final error on every case that has one."""
+    """Settings of the constants, each with its final error on every case that has one."""
 
-    def __init__(self, cases: list[Case], count: int) -> None:
-        draw = random.Random(0)
-        settings = [Priors(**{name: draw.choice(values) for name, values in CHOICES.items()}) for _ in range(count)]
+    def __init__(self, cases: list[Case], settings: list[Priors]) -> None:
         ended = [case for case in cases if any(run.finished for run in case.targets)]
         self.fits = [(case, fit_ladder(case.ladder, Estimator())) for case in ended]
         self.errors = {
@@ -140,13 +142,21 @@ def main() -> None:
     if not cases:
         parser.error(f"{arguments.cases} has no folder with a ladder.csv")
 
-    results = {str(method): {case.name: score(case, Estimator(method)) for case in cases} for method in METHODS}
+    results = {str(method): {case.name: score(case, Estimator.of(method)) for case in cases} for method in METHODS}
     sources = {case.source for case in cases}
-    search = Search(cases, arguments.settings) if arguments.settings and len(sources) > 2 else None
+    draw = random.Random(0)
+    drawn = [Priors(**{name: draw.choice(CHOICES[name]) for name in CHOICES}) for _ in range(arguments.settings)]
+    search = Search(cases, drawn) if drawn and len(sources) > 2 else None
     if search:
-        for label, best in {"left out: best": 1, "left out: best tenth": max(arguments.settings // 10, 1)}.items():
-            chosen = {source: search.choose(source, best) for source in sources}
+        rules = {
+            "left out: best tenth": (search, max(len(drawn) // 10, 1)),
+            "left out: best": (search, 1),
+            "left out: the bend": (Search(cases, [Priors(bend=bend) for bend in BENDS]), 1),
+        }
+        for label, (among, best) in rules.items():
+            chosen = {source: among.choose(source, best) for source in sorted(sources)}
             results[label] = {case.name: score(case, chosen[case.source]) for case in cases}
+            print(f"{label}: the bends are", {source: each.priors.bend for source, each in chosen.items()})
 
     def errors(figures: Scores) -> str:
         return " / ".join(f"{figures[name]:.2f}" if name in figures else "-" for name in ("final", "curve"))
@@ -155,7 +165,7 @@ def main() -> None:
     print_table(["Final / curve error, %", *results], rows)
     print()
     rows = [[label, *summary(cases, scores)] for label, scores in results.items()]
-    print_table(["Method", "Final", "Worst final", "Curve", "Covered", "Half-width"], rows)
+    print_table(["Method", "Final", "Worst final", "Curve", "Covered", "Half-width", "Covered, by case"], rows)
     if search:
         typical = 100 * median(map(by_source, search.errors.values()))
         print(f"\nThe median of the {arguments.settings} random settings has a final error of {typical:.2f}%.")

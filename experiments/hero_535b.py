@@ -22,7 +22,7 @@ from marin.evaluate import evaluate, export, sample
 from marin.executor import Action
 from marin.model import Kernels
 from marin.report import closing_table, report
-from marin.scaling import Design, Method, Target, costs_text, fit, forecast, hero_days_within, ladder
+from marin.scaling import Design, Method, Target, costs_text, fit, forecast, forecast_tasks, hero_days_within, ladder
 from marin.train import OpenModel, Operation, card_named, check_fit, midtrain, open_model, pretrain, rehearse
 
 MOST_GPUS = 2**20
@@ -43,6 +43,7 @@ class Options:
     days: float | None = None  # with --gpus, the budget of the hero alone
     fit: Method = field(default_factory=Method)  # how the ladder is fitted
     max_backtest_error: float | None = None  # hold the hero back if the ladder's backtest is worse, as 0.03 for 3%
+    forecast_tasks: bool = True  # if the data has tasks, score the rungs on them and forecast the hero's scores
     beside: str | None = None  # open models to score beside the hero: hub names or folders, with commas between
     eval_context: int | None = None  # score every model at this context, and not each at its own
     preflight: bool = False  # run nothing: compile each training step for its GPUs, and report memory and days
@@ -166,6 +167,9 @@ def declare_hero(
     fitted = fit(f"{name}/fit", rungs, method=options.fit)
     target = Target(params=hero.model.active_params, tokens=hero.total_tokens, flops=hero.total_flops)
     outlook = forecast(f"{name}/forecast", fitted, target, max_backtest_error=options.max_backtest_error)
+    if options.forecast_tasks and any(each.is_task for each in corpus.extra_eval.values()):
+        rung_scores = evaluate(f"{name}/ladder_scores", rungs, corpus.extra_eval, context=options.eval_context)
+        outlook = forecast_tasks(f"{name}/task_forecast", outlook, rung_scores)
 
     # Train the hero. `after` is in no key, so a new fit retrains nothing.
     pretrained = pretrain(f"{pretrained_in or name}/hero/pretrain", hero, pretraining, corpus.eval, after=[outlook])

@@ -48,7 +48,7 @@ def voyage(visit: Visit) -> Shown:
         "no_run": None if run else history,
         "forecast": forecast,
         "no_forecast": no_forecast,
-        "refit": latest if on_record and latest != on_record else None,
+        "refit": latest if on_record and latest and latest.revises(on_record) else None,
         "awaited": [state.steps[step] for step in launch.steps[subject.phases[0].name]["after"]],
         "runs": runs,
         "histories": readable,

@@ -13,16 +13,19 @@ from marin.executor.store.storage import to_path
 if TYPE_CHECKING:
     from marin.scaling import Estimate, Forecast, Method
     from marin.scaling.ladder_table import TableOptions
+    from marin.scaling.scores.outcomes import Outcomes
 
 _MOST_RUNGS_SHOWN = 12
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
-    description = "Forecast a large run's loss from a table of small ones."
+    description = "Forecast a large run's losses and accuracies from a table of small ones."
     parser = subparsers.add_parser("forecast", help=description, description=description)
     parser.set_defaults(run=forecast)
     parser.add_argument(
-        "ladder", help="CSV or JSON Lines with the columns run, params, tokens, total_tokens and loss; - for a pipe"
+        "ladder",
+        help="CSV or JSON Lines with the columns run, params, tokens, total_tokens and loss, and any loss.NAME and "
+        "accuracy.NAME; - for a pipe",
     )
     parser.add_argument("--params", required=True, help="the target's parameters used per token, such as 23B")
     parser.add_argument("--tokens", required=True, help="the target's tokens, such as 18T")
@@ -33,7 +36,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
 
 
 def add_ladder_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--method", help="default, fixed-floor, free-floor or chinchilla")
+    parser.add_argument("--method", help="default, first (its first revision), fixed-floor, free-floor or chinchilla")
     parser.add_argument("--floor", help="the irreducible loss, for fixed-floor")
     parser.add_argument(
         "--column", action="append", default=[], metavar="FIELD=HEADING", help="the table's heading, as loss=eval/loss"
@@ -68,6 +71,8 @@ def forecast(arguments: argparse.Namespace) -> None:
         panels = {"The ladder and its fit": charts.ladder_chart(result)}
         if result.curve:
             panels["The target's curve"] = charts.curve_chart(result)
+        if result.tasks:
+            panels["The tasks"] = charts.task_chart(result)
         images.save_image(vega.side_by_side(panels), to_path(arguments.plot))
     if arguments.json:
         print_json(result.to_json())
@@ -120,8 +125,35 @@ def print_caveats(caveats: list[str]) -> None:
         print(f"Note: {plain(caveat)}")
 
 
+def print_outcomes(outcomes: Outcomes) -> None:
+    """A table for the sets and one for the tasks, each followed by an empty line. Empty columns are left out."""
+    titles = {"sets": ("Set", "Final loss"), "tasks": ("Task", "Final accuracy")}
+    for kind, named in outcomes.items():
+        judged = any(row.latest is not None for row in named.values())
+        headers = [
+            titles[kind][0],
+            "Forecast" if judged else titles[kind][1],
+            "90% interval",
+            "So far",
+            "Outcome",
+            "Error",
+        ]
+        rows = []
+        for name, row in named.items():
+            remarks = {"still at chance on every rung": row.at_chance, "OUTSIDE": row.inside_interval is False}
+            so_far = row.text(row.latest) if row.outcome is None else ""
+            cells = [name, row.text(row.value), row.interval_text, so_far, row.text(row.outcome), row.error_text]
+            rows.append([*cells, ", ".join(text for text, applies in remarks.items() if applies)])
+        if rows:
+            columns = [column for column in zip([*headers, ""], *rows, strict=True) if any(column[1:])]
+            shown, *cells_shown = zip(*columns, strict=True)
+            print_table(shown, cells_shown)
+            print()
+
+
 def _print_forecast(result: Forecast) -> None:
     from marin.basics.formatting import short_count, short_factor, short_flops
+    from marin.scaling.scores.outcomes import score_outcomes
 
     rungs = result.fit.rungs
     shown = [rung for at, rung in enumerate(rungs) if rung.off_trend or at >= len(rungs) - _MOST_RUNGS_SHOWN]
@@ -144,9 +176,10 @@ def _print_forecast(result: Forecast) -> None:
     target = result.target
     size = f"{short_count(target.params)} parameters, {short_count(target.tokens)} tokens"
     print()
+    print_outcomes(score_outcomes(result))
     summary = [
         ["Target", f"{size}: {short_factor(result.extrapolation)} the FLOPs of the largest rung"],
-        ["Method", str(result.fit.method)],
+        ["Method", result.fit.method_text],
         ["Backtest", test.summary if (test := result.fit.backtest) else "none: too few smaller rungs"],
         ["Forecast", f"{result.final.loss:.4f} (90% interval {interval(result.final)})"],
     ]

@@ -5,24 +5,36 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from marin.basics.formatting import first_few
 from marin.cli.common import add_command, open_store, plain, print_json, print_table
-from marin.cli.forecast import add_ladder_flags, interval, method_of, print_caveats, table_options
+from marin.cli.forecast import add_ladder_flags, interval, method_of, print_caveats, print_outcomes, table_options
 from marin.errors import MarinError
 from marin.executor.store.storage import to_path
-from marin.executor.upkeep.catalog import label_of
+from marin.executor.upkeep.catalog import all_entries, label_of
 
 if TYPE_CHECKING:
     from marin.executor import Store
     from marin.executor.store.entry import Attempt
     from marin.scaling import Forecast, Verdict
     from marin.scaling.curves import Curve
+    from marin.scaling.scores.outcomes import Outcomes
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 _MOST_SPIKES_SHOWN = 10
+_MOST_TASKS_NAMED = 10
 _SILENT_SECONDS = 900  # far longer than a heartbeat, and than the clocks of two hosts differ
+
+
+@dataclass(frozen=True)
+class _Tracked:
+    forecast: Forecast
+    verdict: Verdict
+    curve: Curve
+    stopped: str | None = None  # why a stored run is not training
+    scored_by: str | None = None  # the evaluate step that has its final scores
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
@@ -46,22 +58,27 @@ def track(arguments: argparse.Namespace) -> int:
     """
     from marin.drawing import images, vega
     from marin.report import charts
+    from marin.scaling.scores.outcomes import outcomes_json, score_outcomes
     from marin.scaling.verdict import BEHIND
 
     if (arguments.method or arguments.floor) and not arguments.ladder:
         raise MarinError("--method and --floor need --ladder: a forecast on record keeps its own method.")
     if arguments.plot:
         images.check_image_path(arguments.plot)
-    is_table = _is_table(arguments.source)
-    forecast, verdict, stopped = (*_judge_table(arguments), None) if is_table else _judge_stored_run(arguments)
+    tracked = _judge_table(arguments) if _is_table(arguments.source) else _judge_stored_run(arguments)
+    forecast, verdict, stopped = tracked.forecast, tracked.verdict, tracked.stopped
+    outcomes = score_outcomes(forecast, tracked.curve)
     if arguments.plot:
         panels = {"The run in its band": charts.curve_chart(forecast, verdict)}
         panels["Distance from the forecast"] = charts.gap_chart(forecast, verdict)
+        if forecast.tasks:
+            panels["The tasks"] = charts.task_chart(forecast, outcomes["tasks"])
         images.save_image(vega.side_by_side(panels), to_path(arguments.plot))
     if arguments.json:
-        print_json(verdict.to_json() | {"forecast": forecast.to_json()["final"], "stopped": stopped})
+        more = {"forecast": forecast.to_json()["final"], "stopped": stopped, "scored_by": tracked.scored_by}
+        print_json(verdict.to_json() | more | outcomes_json(outcomes))
     else:
-        _print_verdict(verdict, forecast)
+        _print_verdict(tracked, outcomes)
         if stopped:
             print(f"But it is not training: {plain(stopped)}")
     return int(verdict.status == BEHIND or stopped is not None or (arguments.strict and verdict.unwell))
@@ -71,17 +88,19 @@ def _is_table(source: str) -> bool:
     return source.lower().endswith(_TABLE_SUFFIXES) or os.path.isfile(source)
 
 
-def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict, str | None]:
+def _judge_stored_run(arguments: argparse.Namespace) -> _Tracked:
     from marin.scaling import Forecast, judge_run
     from marin.scaling.curves import curve_of
+    from marin.scaling.scores.outcomes import final_scores, with_scores
     from marin.scaling.steps import load_forecast
     from marin.train.runs import run_of, training_record
 
     store = open_store(arguments)
     attempt = training_record(store, arguments.source).attempt
     run = run_of(store, attempt, arguments.source.strip("/"))
+    curve = curve_of(arguments.source, run)
     if arguments.ladder:
-        forecast = _from_ladder(arguments, curve_of(arguments.source, run))
+        forecast = _from_ladder(arguments, curve)
     elif arguments.forecast:
         forecast = load_forecast(arguments.forecast)
     elif run.forecast:
@@ -93,7 +112,12 @@ def _judge_stored_run(arguments: argparse.Namespace) -> tuple[Forecast, Verdict,
     stopped = None if run.finished else _why_stopped(attempt, arguments.source)
     if run.state == "diverged":
         stopped = f"it diverged at step {run.diverged_at:,}."
-    return forecast, judge_run(run, forecast), stopped
+    scored_by = None
+    if run.finished and (wanted := {*forecast.sets, *forecast.tasks} - run.evaluations[-1].losses.keys()):
+        results = (entry.result for entry in all_entries(store) if entry.result)
+        if found := final_scores(store, attempt, results, wanted):
+            curve, scored_by = with_scores(curve, found[1]), label_of(*found[0].entry.place)
+    return _Tracked(forecast, judge_run(run, forecast), curve, stopped, scored_by)
 
 
 def _require_current(store: Store, attempt: Attempt) -> None:
@@ -120,7 +144,7 @@ def _why_stopped(attempt: Attempt, name: str) -> str | None:
     return None
 
 
-def _judge_table(arguments: argparse.Namespace) -> tuple[Forecast, Verdict]:
+def _judge_table(arguments: argparse.Namespace) -> _Tracked:
     from marin.scaling.ladder_table import read_run_table
     from marin.scaling.steps import load_forecast
     from marin.scaling.verdict import judge
@@ -131,7 +155,7 @@ def _judge_table(arguments: argparse.Namespace) -> tuple[Forecast, Verdict]:
     target = on_record.target if on_record else None
     curve = read_run_table(arguments.source, table_options(arguments), arguments.name, target)
     forecast = on_record or _from_ladder(arguments, curve)
-    return forecast, judge(curve, forecast)
+    return _Tracked(forecast, judge(curve, forecast), curve)
 
 
 def _from_ladder(arguments: argparse.Namespace, run: Curve) -> Forecast:
@@ -151,10 +175,11 @@ def _from_ladder(arguments: argparse.Namespace, run: Curve) -> Forecast:
     return predict(table.curves, Target(run.params, run.tokens, flops=run.flops), method_of(arguments), table.notes)
 
 
-def _print_verdict(verdict: Verdict, forecast: Forecast) -> None:
+def _print_verdict(tracked: _Tracked, outcomes: Outcomes) -> None:
     from marin.scaling.results import error_text
     from marin.scaling.verdict import HEALTH_LABELS
 
+    verdict, forecast = tracked.verdict, tracked.forecast
     rows = [
         [
             f"{at.progress:.1%}",
@@ -169,6 +194,7 @@ def _print_verdict(verdict: Verdict, forecast: Forecast) -> None:
     if rows:
         print_table(["Progress", "Loss", "Forecast", "Error", "Status", "Final loss as then expected"], rows)
         print()
+    print_outcomes(outcomes)
 
     spikes = [f"{spike.loss:.3f} at {spike.progress:.1%}" for spike in verdict.spikes[-_MOST_SPIKES_SHOWN:]]
     summary = [["Loss spikes", f"{len(verdict.spikes)}, lately {', '.join(spikes)}" if spikes else "none"]]
@@ -180,6 +206,10 @@ def _print_verdict(verdict: Verdict, forecast: Forecast) -> None:
         summary.append(["Outcome", f"{verdict.expected.loss:.4f}"])
     else:
         summary.append(["Now expected", f"{verdict.expected.loss:.4f} (90% interval {interval(verdict.expected)})"])
+    if tracked.scored_by:
+        summary.append(["Scores from", tracked.scored_by])
+    if verdict.finished and (unscored := [name for name, row in outcomes["tasks"].items() if row.outcome is None]):
+        summary.append(["Not scored yet", first_few(unscored, _MOST_TASKS_NAMED)])
     print_table([], summary)
     print_caveats(verdict.caveats)
     print(f"\n{verdict.summary}")

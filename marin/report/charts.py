@@ -9,9 +9,11 @@ from typing import Any
 from marin.drawing import vega
 from marin.drawing.vega import BLUE, GREEN, GREY, ORANGE, PALE, RED, Spec, colors, dot, layer, layered, low_to_high
 from marin.scaling.results import Forecast, forecast_error
+from marin.scaling.scores.outcomes import ScoreOutcome
 from marin.scaling.verdict import AHEAD, BEHIND, ON_TRACK, TOO_EARLY, Verdict
 
 _MOST_LABELS = 8
+_MOST_TASKS = 30
 _PROGRESS = vega.number_axis(
     "progress", "Share of the run", scale={"domain": [0, 1]}, axis={"format": "%", "tickCount": 5}
 )
@@ -107,6 +109,33 @@ def health_chart(verdict: Verdict, figure: str, title: str) -> Spec:
         layer(run, {"type": "line", "strokeWidth": 2}, x=_PROGRESS, y=y, color=color),
     ]
     return layered(layers, height=170)
+
+
+def task_chart(forecast: Forecast, outcomes: Mapping[str, ScoreOutcome] | None = None) -> Spec:
+    """For each task, the rungs' accuracies, the forecast with its interval, and the outcome if there is one."""
+    tasks = dict(list(forecast.tasks.items())[:_MOST_TASKS])
+    finals = [rung.curve.points[-1].scores for rung in forecast.fit.rungs if rung.fitted]
+    rungs: list[Spec] = [
+        {"name": name, "accuracy": scores[column], "series": "Rung"}
+        for name in tasks
+        for scores in finals
+        if (column := f"accuracy.{name}") in scores
+    ]
+    said = [{"name": name, **asdict(task), "series": "Forecast, 90% interval"} for name, task in tasks.items()]
+    reached: list[Spec] = [
+        {"name": name, "accuracy": row.outcome, "series": "Outcome"}
+        for name, row in (outcomes or {}).items()
+        if name in tasks and row.outcome is not None
+    ]
+    color = colors({"Rung": PALE, "Forecast, 90% interval": BLUE, "Outcome": ORANGE}, rungs + said + reached)
+    x = vega.number_axis("accuracy", "Accuracy", scale={"domain": [0, 1]}, axis={"format": "%", "tickCount": 5})
+    y = {"field": "name", "type": "nominal", "title": None, "sort": None, "axis": {"labelLimit": 140}}
+    band = {"type": "rule", "color": BLUE, "strokeWidth": 12, "opacity": 0.2}
+    layers = [
+        layer(said, band, x=x | {"field": "low"}, x2={"field": "high"}, y=y),
+        *(layer(rows, dot(size), x=x, y=y, color=color) for rows, size in ((rungs, 30), (said, 110), (reached, 60))),
+    ]
+    return layered(layers, height=max(32 * len(tasks), 64))
 
 
 def comparison_chart(values: Mapping[str, Mapping[str, float]], title: str, number_format: str) -> Spec:

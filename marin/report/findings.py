@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from marin.basics.stored import FORMAT
 from marin.evaluate import Sample, Scores
 from marin.scaling import Forecast, Verdict, judge_run
+from marin.scaling.curves import curve_of
 from marin.scaling.results import forecast_error
+from marin.scaling.scores.outcomes import Outcomes, outcomes_json, score_outcomes, with_scores
 from marin.train import Run
 
 
@@ -19,7 +21,7 @@ class ReportFindings:
     """All that a report shows.
 
     `forecast` is the one that the hero started under. `latest` is the experiment's present one, which may have been
-    fitted later.
+    fitted later. `final_scores` are those of the hero's last checkpoint.
     """
 
     title: str
@@ -30,6 +32,7 @@ class ReportFindings:
     composition: Mapping[str, Any] | None = None
     completions: tuple[Sample, ...] = ()
     setup: Mapping[str, str] = field(default_factory=dict)
+    final_scores: Scores | None = None
 
     @cached_property
     def forecast(self) -> Forecast:
@@ -37,7 +40,21 @@ class ReportFindings:
 
     @cached_property
     def refit(self) -> Forecast | None:
-        return None if self.latest == self.forecast else self.latest
+        return self.latest if self.latest.revises(self.forecast) else None
+
+    @cached_property
+    def scores_forecast(self) -> Forecast:
+        """The sets and tasks as they are on record, and from the latest forecast those that were added since."""
+        first, latest = self.forecast, self.latest
+        return replace(latest, sets=latest.sets | first.sets, tasks=latest.tasks | first.tasks)
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        return score_outcomes(self.scores_forecast, with_scores(curve_of("hero", self.hero), self.final_scores))
+
+    def on_record(self, kind: str, name: str) -> bool:
+        """Whether the hero started under a forecast for this one of the "sets" or "tasks"."""
+        return self.hero.forecast is not None and name in getattr(self.forecast, kind)
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -47,6 +64,7 @@ class ReportFindings:
         outcome = self.hero.final_loss
         return {
             "method": str(forecast.fit.method),
+            "revision": forecast.fit.revision,
             "error": forecast_error(forecast.final.loss, outcome),
             "inside_interval": forecast.final.low <= outcome <= forecast.final.high,
             "rung_losses": [rung.final_loss for rung in forecast.fit.rungs],
@@ -64,6 +82,10 @@ class ReportFindings:
             **self.judged(self.forecast),
             "backtest_error": backtest and backtest.error,
             "refit": refit and asdict(refit.final) | self.judged(refit),
+            **{
+                kind: {name: row | {"on_record": self.on_record(kind, name)} for name, row in rows.items()}
+                for kind, rows in outcomes_json(self.outcomes).items()
+            },
             "hero": {"total_params": self.hero.total_params, **asdict(self.forecast.target)},
             "setup": dict(self.setup),
             "settings": self.hero.config,

@@ -29,6 +29,8 @@ def draw_charts(findings: ReportFindings) -> dict[str, str]:
         "gap": charts.gap_chart(forecast, verdict, midtrain),
         "ladder": charts.ladder_chart(forecast, hero.final_loss),
     }
+    if findings.outcomes["tasks"]:
+        specs["tasks"] = charts.task_chart(findings.scores_forecast, findings.outcomes["tasks"])
     for check in verdict.latest_health:
         specs[check.figure] = charts.health_chart(verdict, check.figure, HEALTH_LABELS[check.figure])
     sets = {label: list(row.sets.items())[:_MOST_BARS] for label, row in _scores(findings).items() if row.sets}
@@ -58,6 +60,8 @@ def render_page(findings: ReportFindings, drawn: Mapping[str, str]) -> str:
         refit=findings.refit,
         refit_judged=findings.refit and findings.judged(findings.refit),
         verdict=findings.verdict,
+        outcomes=findings.outcomes,
+        on_record=findings.on_record,
         health_labels=HEALTH_LABELS,
         scores=_scores(findings),
         sources_by_phase=_sources_by_phase(findings),

@@ -19,6 +19,7 @@ from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.report.findings import ReportFindings
 from marin.scaling import read_forecast
 from marin.scaling.results import error_text
+from marin.scaling.scores.outcomes import final_scores
 from marin.train import read_run
 from marin.train.run_records import RunRecord
 
@@ -56,7 +57,10 @@ def write_report(config: ReportConfig, ctx: Context) -> None:
     if composition and not config.samples:
         composition["cells"] = [cell | {"samples": []} for cell in composition["cells"]]
     hero, record = read_run(config.hero), RunRecord.latest(ctx.store, find(ctx.store, str(config.hero.path)))
+    evaluation = find(ctx.store, str(config.evaluation.path)).result if config.evaluation else None
+    scored = final_scores(ctx.store, record.attempt, [evaluation], ()) if record and evaluation else None
     findings = ReportFindings(
+        final_scores=scored[1] if scored else None,
         title=config.title,
         hero=hero,
         setup=describe_setup(hero, record) if record else {},
@@ -126,12 +130,24 @@ def closing_table(result: Result, *, prefix: Prefix = None) -> str:
     if refit := data["refit"]:
         how = f"by {refit['method']}, after the hero started"
         rows["Refit"] = f"{interval(refit)}, error {error_text(refit['error'])}, {how}"
+    for kind in ("sets", "tasks"):
+        if judged := [row for row in data.get(kind, {}).values() if row["outcome"] is not None]:
+            rows[kind.capitalize()] = _score_line(judged)
     page, verdict = result_file(result, PAGE_FILE, prefix), data["verdict"]
     if "caveats" not in verdict:
         store = Store(result.content.prefix if isinstance(result, Input) else prefix)
         verdict = _judged_again(store, str(page), verdict)
     lines = [*rows.items(), ("Verdict", verdict["summary"]), *(("Caveat", text) for text in verdict["caveats"])]
     return "\n".join(f"{label:<10}{printable(text)}" for label, text in [*lines, ("Report", str(page))])
+
+
+def _score_line(judged: Sequence[Mapping[str, Any]]) -> str:
+    line = f"{sum(row['inside_interval'] for row in judged)} of {len(judged)} inside the interval"
+    if at_chance := sum(row.get("at_chance", False) for row in judged):
+        line += f"; {at_chance} at chance on every rung"
+    if late := sum(not row["on_record"] for row in judged):
+        line += f"; {late} not on record when the hero started"
+    return line
 
 
 def _judged_again(store: Store, page: str, stored: Mapping[str, Any]) -> Mapping[str, Any]:

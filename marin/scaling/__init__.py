@@ -2,8 +2,8 @@
 
 from marin.scaling.costs import costs_text, hero_days_within
 from marin.scaling.design import Design, Size
-from marin.scaling.results import Estimate, Fit, Forecast, Method, Target
-from marin.scaling.steps import fit, forecast, ladder, read_fit, read_forecast
+from marin.scaling.results import Estimate, Fit, Forecast, Method, Target, TaskEstimate
+from marin.scaling.steps import fit, forecast, forecast_tasks, ladder, read_fit, read_forecast
 from marin.scaling.trials.comparison import Comparison
 from marin.scaling.trials.comparison_step import compare, read_comparison
 from marin.scaling.trials.sweeps import Sweep, SweepResult, read_sweep, sweep
@@ -20,11 +20,13 @@ __all__ = [
     "Sweep",
     "SweepResult",
     "Target",
+    "TaskEstimate",
     "Verdict",
     "compare",
     "costs_text",
     "fit",
     "forecast",
+    "forecast_tasks",
     "hero_days_within",
     "judge_run",
     "ladder",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,12 +21,16 @@ HEALTH_FIGURES = ("grad_norm", "expert_imbalance")
 
 @dataclass(frozen=True)
 class Point:
-    """One evaluation. The health figures, where known, are typical of the steps since the one before."""
+    """One evaluation. The health figures, where known, are typical of the steps since the one before.
+
+    `scores` are named as a table's columns are: `loss.<set>`, `accuracy.<task>`, `chance.<task>` and `items.<task>`.
+    """
 
     progress: float
     loss: float
     grad_norm: float | None = None
     expert_imbalance: float | None = None
+    scores: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -80,5 +84,6 @@ def curve_of(name: str, run: Run) -> Curve:
         known = {name: [x for row in window if (x := getattr(row, name)) is not None] for name in HEALTH_FIGURES}
         health = {name: statistics.median(values) for name, values in known.items() if values}
         if evaluation.tokens:
-            points.append(Point(evaluation.tokens / run.total_tokens, evaluation.loss, **health))
+            scores = {f"loss.{name}": loss for name, loss in evaluation.losses.items()}
+            points.append(Point(evaluation.tokens / run.total_tokens, evaluation.loss, **health, scores=scores))
     return Curve(name, run.params, run.total_tokens, float(run.flops_per_token * run.total_tokens), tuple(points))

@@ -53,7 +53,7 @@ def fit_ladder(curves: Sequence[Curve], estimator: Estimator, notes: Sequence[st
         # The largest rung is never left out: if the trend bends there, the forecast must show it.
         others = [curves[other].compute for other in fitted if other != index]
         spare = index != usable[-1] and len(others) >= MIN_RUNS and max(others) / min(others) >= MIN_SPAN
-        if left_out := spare and abs(excess) > _FAULTY and estimator.method.name == "default":
+        if left_out := spare and abs(excess) > _FAULTY and not estimator.method.is_standard:
             fitted.remove(index)
         notes.append(
             f"{curves[index].run} is off trend: the other rungs predict it with an error of "
@@ -69,7 +69,7 @@ def fit_ladder(curves: Sequence[Curve], estimator: Estimator, notes: Sequence[st
             f"The backtest has an error of {error_text(backtest.error)}, so a rung may be off trend. "
             f"With only {MIN_RUNS} the ladder cannot tell which: check them all, or add one."
         )
-    return Fit(estimator.method, rungs, backtest, notes)
+    return Fit(estimator.method, rungs, backtest, notes, estimator.revision)
 
 
 def completed(curve: Curve, ladder: Sequence[Curve]) -> Curve | None:
@@ -90,7 +90,7 @@ def completed(curve: Curve, ladder: Sequence[Curve]) -> Curve | None:
 
 def _final_losses(curves: Sequence[Curve], method: Method, notes: list[str]) -> list[float | None]:
     """Each run's final loss, or None. The standard methods use a completed curve only if too few runs finished."""
-    completing = method.name == "default" or sum(curve.finished for curve in curves) < MIN_RUNS
+    completing = not method.is_standard or sum(curve.finished for curve in curves) < MIN_RUNS
     finals = []
     for curve in curves:
         whole = completed(curve, curves) if completing or curve.finished else None
@@ -140,6 +140,7 @@ def _off_trend(sizes: Array, losses: Array, priors: Priors) -> dict[int, float]:
     They are removed one at a time, because an outlier also makes its neighbours look wrong.
     """
     flagged: dict[int, float] = {}
+    priors = replace(priors, bend=0)  # A bend would explain away a fault in the smallest or the largest run.
     for _ in range(_OFF_TREND_ROUNDS):
         kept = np.setdiff1d(np.arange(len(losses)), list(flagged))
         if len(kept) <= MIN_RUNS:
@@ -172,7 +173,7 @@ def _backtest(curves: Sequence[Curve], estimator: Estimator) -> Backtest | None:
     largest = curves[-1]
     progress = 1.0 if largest.finished else largest.progress
     reached = [(curve, loss) for curve in curves[:-1] if (loss := curve.loss_at(progress))]
-    needed = 2 if estimator.method.name in ("default", "fixed-floor") else 3
+    needed = 2 if estimator.method.name in ("default", "first", "fixed-floor") else 3
     for gap in (_BACKTEST_GAP, _LEAST_BACKTEST_GAP):
         known = [(curve, loss) for curve, loss in reached if curve.compute * gap <= largest.compute]
         if len({curve.compute for curve, _ in known}) >= needed:

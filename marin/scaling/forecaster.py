@@ -1,4 +1,4 @@
-"""From a fitted ladder to the target's final loss and its whole curve."""
+"""From a fitted ladder to the target's final loss, its whole curve, and its sets and tasks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from marin.scaling.estimator import Estimator, sizes_of
 from marin.scaling.fitting import MIN_RUNS, MIN_SPAN, banded, completed, fit_ladder
 from marin.scaling.law import Array
 from marin.scaling.results import Checkpoint, Estimate, Fit, Forecast, Method, Target, TrendPoint
+from marin.scaling.scores.forecasts import with_sets_and_tasks
 
 MAX_EXTRAPOLATION = 100_000
 TESTED_EXTRAPOLATION = 400  # the furthest that the method has been backtested
@@ -32,7 +33,7 @@ def predict(
     if target.flops is None and any(curve.flops for curve in curves):
         notes = [*notes, "The target's FLOPs were not given, so the ladder's too are counted as 6 x params x tokens."]
         curves = [replace(curve, flops=None) for curve in curves]
-    estimator = Estimator(method or Method())
+    estimator = Estimator.of(method or Method())
     return extrapolate(fit_ladder(curves, estimator, notes), target, estimator)
 
 
@@ -68,12 +69,12 @@ def extrapolate(fit: Fit, target: Target, estimator: Estimator) -> Forecast:
     *trend, final = map(banded, losses, widths * widening)
 
     # The standard methods use an unfinished run as far as it got.
-    stopped = [rung.curve for rung in fit.rungs if rung.final_loss is None and fit.method.name != "default"]
+    stopped = [rung.curve for rung in fit.rungs if rung.final_loss is None and fit.method.is_standard]
     along = _along_the_run(sorted(curves + stopped, key=lambda curve: curve.compute), goal, estimator)
     if along is None and any(len(curve.points) > 1 for curve in curves):
         notes.append(f"No run was evaluated in its first {_LATEST_CURVE_START:.0%}, so there is no curve.")
     checkpoints = [] if along is None else zip(CHECKPOINTS, *along, strict=True)
-    return Forecast(
+    forecast = Forecast(
         final=Estimate(*final),
         curve=[
             Checkpoint(*(final if progress == 1 else banded(loss, width * widening)), progress)
@@ -84,6 +85,7 @@ def extrapolate(fit: Fit, target: Target, estimator: Estimator) -> Forecast:
         trend=[TrendPoint(*band, float(flops)) for band, flops in zip(trend, path[:, 0], strict=True)],
         fit=replace(fit, notes=notes),
     )
+    return with_sets_and_tasks(forecast, estimator.priors)
 
 
 def _check_reach(curves: Sequence[Curve], goal: Curve) -> list[str]:
@@ -163,7 +165,7 @@ def _along_the_run(curves: Sequence[Curve], goal: Curve, estimator: Estimator) -
     # Beyond the checkpoints that were forecast, the distance is held: a parabola there would be a guess.
     held = terms[np.maximum(np.arange(len(terms)), have.argmax())]
     smooth = guide * np.exp(distance[-1] + held @ np.linalg.lstsq(terms[have], distance[have] - distance[-1])[0])
-    if estimator.method.name != "default":
+    if estimator.method.is_standard:
         smooth[have] = losses[have]
     # An error in the final loss shifts the whole curve, so no checkpoint's interval is narrower than the final one.
     return smooth, np.maximum(np.interp(position, position[have], widths[have]), widths[-1])

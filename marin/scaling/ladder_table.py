@@ -13,6 +13,7 @@ from marin.basics.number_text import parse_quantity
 from marin.errors import MarinError
 from marin.scaling.curves import HEALTH_FIGURES, Curve, Point
 from marin.scaling.results import Target
+from marin.scaling.scores.columns import FAMILIES, ScoreColumns, is_score
 from marin.scaling.tables import SUMMARY_ROWS, Row, csv_text, name_key, read_rows
 
 FIELDS = ("run", "params", "tokens", "total_tokens", "loss", "flops", *HEALTH_FIGURES)
@@ -38,7 +39,8 @@ class TableOptions:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        for names, known in [(self.columns, _READ_FIELDS), *((values, RUN_FIELDS) for values in self.values.values())]:
+        fields = [name for name in self.columns if not is_score(name)], (*_READ_FIELDS, "loss.NAME", "accuracy.NAME")
+        for names, known in [fields, *((values, RUN_FIELDS) for values in self.values.values())]:
             if unknown := [name for name in names if name not in known]:
                 raise MarinError(f"{unknown[0]!r} is not a field here. Choose from {', '.join(known)}.")
         for run, values in self.values.items():
@@ -82,7 +84,8 @@ def read_run_table(path: str, options: TableOptions, name: str | None, target: T
 
 def write_table(curves: Iterable[Curve]) -> str:
     """The CSV text that `read_table` reads back."""
-    return csv_text(FIELDS, table_rows(curves))
+    rows = table_rows(curves)
+    return csv_text(list(dict.fromkeys([*FIELDS, *(name for row in rows for name in row)])), rows)
 
 
 def table_rows(curves: Iterable[Curve]) -> list[dict[str, Any]]:
@@ -92,7 +95,7 @@ def table_rows(curves: Iterable[Curve]) -> list[dict[str, Any]]:
             counts = map(round, (curve.params, point.progress * curve.tokens, curve.tokens))
             flops = curve.flops and curve.flops * point.progress
             cells = [curve.run, *counts, point.loss, flops, point.grad_norm, point.expert_imbalance]
-            rows.append(dict(zip(FIELDS, cells, strict=True)))
+            rows.append(dict(zip(FIELDS, cells, strict=True)) | point.scores)
     return rows
 
 
@@ -114,14 +117,11 @@ class _Reader:
         self.path, self.options, self.defaults = path, options, defaults or {}
         self.notes: list[str] = []
         columns = {name: name for name in _READ_FIELDS} | dict(options.columns)
-        rows = read_rows(
-            path, columns, list(dict.fromkeys(["loss", "tokens", *required, *options.columns])), options.encoding
-        )
+        required = list(dict.fromkeys(["loss", "tokens", *required, *options.columns]))
+        rows = read_rows(path, columns, required, options.encoding, FAMILIES)
         evaluated = [row for row in rows if row.has("loss")]
         if not evaluated:
             raise MarinError(f"{path} has a header, but no row with a loss.")
-        if skipped := [row for row in rows if not row.has("loss")]:
-            self.notes.append(f"Rows without a loss were skipped: {len(skipped)}, from row {skipped[0].number}.")
         marks = {mark for row in evaluated for mark in ".," if mark in row.cells["loss"]}
         self.decimal_mark = marks.pop() if len(marks) == 1 else None
         self.runs: dict[str, list[Row]] = {}
@@ -136,6 +136,25 @@ class _Reader:
                     self.notes.append(f"{name!r} is taken to be the run {run!r}.")
         self._refuse_divergence([row for row in rows if row.is_nan("loss")], rows)
         self.runs = {run: self._without_unfinished_namesakes(run, rows) for run, rows in self.runs.items()}
+        self.score_columns = ScoreColumns(path, rows, self.decimal_mark, self.notes)
+        self.score_rows = self._score_rows([row for row in rows if not row.has("loss")])
+
+    def _score_rows(self, without_loss: list[Row]) -> dict[str, list[Row]]:
+        """By run, the rows that only add scores to an evaluation, as a separate scoring job logs them."""
+        scored = {row.number for row in without_loss if self.score_columns.any_in(row)}
+        runs = self.runs.items() if scored else ()
+        evaluations = {(name_key(run), self._number(row, "tokens")): run for run, rows in runs for row in rows}
+        found: dict[str, list[Row]] = {}
+        skipped = []
+        for row in without_loss:
+            place = (name_key(self._run_of(row)), self._number(row, "tokens")) if row.number in scored else None
+            if place in evaluations:
+                found.setdefault(evaluations[place], []).append(row)
+            else:
+                skipped.append(row)
+        if skipped:
+            self.notes.insert(0, f"Rows without a loss were skipped: {len(skipped)}, from row {skipped[0].number}.")
+        return found
 
     def _refuse_divergence(self, nans: list[Row], rows: list[Row]) -> None:
         """pandas writes NaN where there was no evaluation, and so does a run that diverged.
@@ -184,6 +203,9 @@ class _Reader:
             if self._required(twin, "loss") != self._required(row, "loss"):
                 problem = f"differs from row {twin.number}, which has the same run and tokens. Remove one of the two"
                 raise row.error(self.path, "loss", problem)
+        scores: dict[float | None, dict[str, float]] = {}
+        for row in (*rows, *self.score_rows.get(run, ())):
+            self.score_columns.add(row, scores.setdefault(self._number(row, "tokens"), {}))
         by_tokens.pop(0, None)  # An evaluation before training says nothing about the run.
 
         params = self._constant(run, rows, "params")
@@ -207,7 +229,7 @@ class _Reader:
             if tokens > budget * (1 + _ROUNDING):
                 raise row.error(self.path, "tokens", f"is more than the run's total_tokens, {short_count(budget)}")
             health = {name: self._number(row, name) for name in HEALTH_FIGURES}
-            points.append(Point(tokens / budget, self._required(row, "loss"), **health))
+            points.append(Point(tokens / budget, self._required(row, "loss"), **health, scores=scores[tokens]))
             if (spent := self._number(row, "flops")) is not None:
                 flops = spent / tokens * budget
                 if not 0.25 < flops / (6 * params * budget) < 1000:

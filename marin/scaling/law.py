@@ -5,9 +5,13 @@ With C the FLOPs and M the tokens per parameter, a law is
     L = floor + A C^-exponent cosh(sharpness ln(M / best_ratio) / 2)^(2 exponent / sharpness).
 
 At a fixed M this is a power law in C. With sharpness = 2 exponent it is Hoffmann et al.'s sum of a term in parameters
-and a term in tokens, and with a sharpness near 1 it is close to Kaplan et al.'s form. No real ladder follows any such
-law, so runs may stray from it by a random walk over (ln C, ln M). That one assumption keeps a hundred similar runs from
-outvoting the priors, and makes the forecast start from the rungs nearest to the target.
+and a term in tokens, and with a sharpness near 1 it is close to Kaplan et al.'s form.
+
+No real ladder follows any such law, so runs may stray from it in two ways, both over (ln C, ln M). A random walk makes
+the forecast start from the rungs nearest to the target, and its size is read from the ladder's scatter. But a smooth
+misfit leaves no scatter: a dense sweep would absorb it in a steep exponent and a high floor, fit almost perfectly, and
+forecast too high. So the slope may wander too, by a fixed `bend` that no ladder can rule out. The largest rungs then
+give the level and the slope, and the priors keep their say in how fast that slope flattens.
 
 Three of the unknowns are summed over a grid, and `floor` and `A` are linear, so there is no optimiser to go astray.
 """
@@ -44,10 +48,15 @@ class Priors:
     # Both are rescaled to suit the ladder.
     noise: float = 0.004
     drift: float = 0.015
+    # How far the fall in loss over a factor of ten may differ from the law's, one such factor away from the best large
+    # rung. Dense public sweeps are best explained by about this much. The first revision had none.
+    bend: float = 0.03
 
 
 _REFERENCE_FLOPS = 1e20
 _LARGEST_FLOOR_SHARE = 0.9
+_SAME_BUDGET = 1.3  # The runs of one budget of a sweep differ a little in FLOPs.
+_NEGLIGIBLE = 1e-15
 # No forecast is below this share of the best loss. A wildly scattered ladder could otherwise give a negative one.
 _LEAST_SHARE = 0.05
 # Exponent, sharpness and best ratio in units of their spreads, each along its own axis. The last axis is for the runs.
@@ -79,36 +88,46 @@ def predict_losses(sizes: Array, losses: Array, targets: Array, priors: Priors, 
     everything = np.concatenate([sizes, targets])
     shapes = _shapes(everything / [top[0], 1], priors)
     scale = np.concatenate([losses, np.full(len(targets), losses.min())])
-    covariance = _covariance(np.log10(everything / top), priors) * np.outer(scale, scale)
+    rough = _rough_covariance(np.log10(everything / top), priors) * np.outer(scale, scale)
+    best_large = sizes[np.where(sizes[:, 0] * _SAME_BUDGET > top[0], losses, np.inf).argmin()]
+    smooth = _smooth_covariance(np.log10(everything / best_large), priors) * np.outer(scale, scale)
+
+    # In this basis the runs' deviations are independent at every roughness, so one projection serves them all.
+    whitening = np.linalg.inv(np.linalg.cholesky(rough[:runs, :runs]))
+    smooth_variances, rotation = np.linalg.eigh(whitening @ smooth[:runs, :runs] @ whitening.T)
+    basis = whitening.T @ rotation
+    precisions = 1 / (_ROUGHNESS**2 + np.maximum(smooth_variances, 0))
+    ones, known_shapes, known_losses = basis.sum(axis=0), shapes[:, :runs] @ basis, losses @ basis
 
     growth = (top[0] / _REFERENCE_FLOPS) ** priors.floor_growth
     expected_floor = best_final * min(priors.floor_share * growth, _LARGEST_FLOOR_SHARE)
-    precision = np.linalg.inv(covariance[:runs, :runs])
     floor, amplitude, evidence = _regress(
-        shapes[:, :runs], losses, precision, expected_floor, priors.floor_spread * best_final
+        ones, known_shapes, known_losses, precisions, expected_floor, priors.floor_spread * best_final
     )
     log_weights = evidence + _LOG_PRIOR - 0.5 * np.log(_ROUGHNESS) ** 2
     weights = np.exp(np.maximum(log_weights - log_weights.max(), -60))  # Weights that underflow are slow to compute.
     weights /= weights.sum()
 
-    # Each law forecasts its own value, plus the share of the rungs' residuals that the random walk carries over.
-    carried = precision @ covariance[:runs, runs:]
-    per_floor, per_amplitude = 1 - carried.sum(axis=0), shapes[:, runs:] - shapes[:, :runs] @ carried
-    mean_floor = float((weights * floor).sum())
-    mean = mean_floor * per_floor + (weights * amplitude).sum(axis=0) @ per_amplitude
-    square = (
-        (weights * floor**2).sum() * per_floor**2
-        + 2 * per_floor * ((weights * floor * amplitude).sum(axis=0) @ per_amplitude)
-        + (weights * amplitude**2).sum(axis=0) @ per_amplitude**2
-    )
-    loss = np.maximum(mean + losses @ carried, _LEAST_SHARE * losses.min())
-    roughness = float(np.sqrt((weights * _ROUGHNESS**2).sum()))
-    unexplained = covariance.diagonal()[runs:] - (covariance[:runs, runs:] * carried).sum(axis=0)
+    # Each law forecasts its own value, plus the share of the rungs' residuals that carries over to the target.
+    mean, square, unexplained = np.zeros((3, len(targets)))
+    for level in np.flatnonzero(weights.sum(axis=1) > _NEGLIGIBLE):
+        covariance = _ROUGHNESS[level] ** 2 * rough[:, runs:] + smooth[:, runs:]
+        shared = basis.T @ covariance[:runs]
+        carried = precisions[level, :, None] * shared
+        forecasts = (
+            floor[level, :, None] * (1 - ones @ carried)
+            + amplitude[level, :, None] * (shapes[:, runs:] - known_shapes @ carried)
+            + known_losses @ carried
+        )
+        mean += weights[level] @ forecasts
+        square += weights[level] @ forecasts**2
+        unexplained += weights[level].sum() * (covariance[runs:].diagonal() - (shared * carried).sum(axis=0))
+    loss, mean_floor = np.maximum(mean, _LEAST_SHARE * losses.min()), float((weights * floor).sum())
     return Prediction(
         loss=loss,
         law_spread=np.sqrt(np.maximum(square - mean**2, 0)) / loss,
-        stray=roughness * np.sqrt(unexplained) / loss,
-        noise=roughness * priors.noise,
+        stray=np.sqrt(unexplained) / loss,
+        noise=float(np.sqrt((weights * _ROUGHNESS**2).sum())) * priors.noise,
         floor=mean_floor,
         floor_spread=float(np.sqrt((weights * (floor - mean_floor) ** 2).sum())),
     )
@@ -123,25 +142,37 @@ def _shapes(sizes: Array, priors: Priors) -> Array:
     return np.exp(exponent * (penalty - np.log(sizes[:, 0]))).reshape(-1, len(sizes))
 
 
-def _covariance(positions: Array, priors: Priors) -> Array:
-    """How the runs' deviations from a law covary: a random walk from the largest rung, plus each run's own noise."""
-    apart = np.linalg.norm(positions[:, None] - positions[None], axis=-1)
-    out = np.linalg.norm(positions, axis=-1)
+def _rough_covariance(positions: Array, priors: Priors) -> Array:
+    """How the runs' deviations from a law covary: a random walk from the origin, plus each run's own noise."""
+    apart, out = _distances(positions)
     return priors.drift**2 * (out[:, None] + out[None] - apart) / 2 + priors.noise**2 * np.eye(len(positions))
 
 
+def _smooth_covariance(positions: Array, priors: Priors) -> Array:
+    """The same for deviations whose slope takes a random walk from the origin, as a cubic spline's does."""
+    apart, out = _distances(positions)
+    cubic = apart**3 - out[:, None] ** 3 - out[None] ** 3 + 3 * (positions @ positions.T) * (out[:, None] + out[None])
+    return priors.bend**2 * cubic / 12
+
+
+def _distances(positions: Array) -> tuple[Array, Array]:
+    """How far the positions are from each other, and from the origin."""
+    return np.linalg.norm(positions[:, None] - positions[None], axis=-1), np.linalg.norm(positions, axis=-1)
+
+
 def _regress(
-    shapes: Array, losses: Array, precision: Array, expected_floor: float, floor_spread: float
+    ones: Array, shapes: Array, losses: Array, precisions: Array, expected_floor: float, floor_spread: float
 ) -> tuple[Array, Array, Array]:
-    """Generalised least squares for losses = floor + amplitude * shape, and its log evidence: [roughness, law].
+    """Weighted least squares for losses = floor * ones + amplitude * shape, and its log evidence: [roughness, law].
 
     The floor's prior enters as one more observation. Neither the floor nor the amplitude may be negative.
     """
-    pull = (_ROUGHNESS / floor_spread) ** 2
-    weighted, column_sums = shapes @ precision, precision.sum(axis=0)
-    one_one, one_loss = column_sums.sum() + pull, column_sums @ losses + pull * expected_floor
-    one_shape, shape_shape, shape_loss = shapes @ column_sums, (weighted * shapes).sum(axis=1), weighted @ losses
-    loss_loss = losses @ precision @ losses + pull * expected_floor**2
+    pull = floor_spread**-2
+    one_one = (precisions @ ones**2 + pull)[:, None]
+    one_loss = (precisions @ (ones * losses) + pull * expected_floor)[:, None]
+    loss_loss = (precisions @ losses**2 + pull * expected_floor**2)[:, None]
+    one_shape, shape_loss = (precisions * ones) @ shapes.T, (precisions * losses) @ shapes.T
+    shape_shape = precisions @ (shapes**2).T
 
     floor_precision = one_one - one_shape**2 / shape_shape
     floor = np.maximum((one_loss - one_shape * shape_loss / shape_shape) / floor_precision, 0)
@@ -151,5 +182,6 @@ def _regress(
         + floor * (floor * one_one - 2 * one_loss)
         + amplitude * (amplitude * shape_shape + 2 * floor * one_shape - 2 * shape_loss)
     )
-    evidence = -0.5 * squares / _ROUGHNESS**2 - (len(losses) - 2) * np.log(_ROUGHNESS) - 0.5 * np.log(floor_precision)
-    return floor, amplitude, evidence
+    # The last term makes up for the amplitude, which is free and so takes up one of the observations.
+    volume = 0.5 * np.log(precisions).sum(axis=1, keepdims=True) + np.log(_ROUGHNESS)
+    return floor, amplitude, volume - 0.5 * (squares + np.log(floor_precision))

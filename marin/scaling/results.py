@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, astuple, dataclass, field
 from typing import Any
 
 from marin.basics.formatting import short_factor
@@ -14,11 +14,13 @@ from marin.scaling.curves import Curve, interpolate
 Z_90 = 1.645  # standard deviations to each end of a 90% interval
 _POOR_BACKTEST = 0.02  # A backtest that misses by more is a caveat, even inside its interval.
 
+DEFAULT_REVISION = 2  # of the default method. Every other method has only a first.
 METHODS = {
     "default": "a scaling law with priors, anchored at the largest rungs",
     "fixed-floor": "L = floor + A C^-a, with the floor given",
     "free-floor": "L = E + A C^-a, with E fitted",
     "chinchilla": "L = E + A/N^a + B/D^b (free-floor below 6 runs)",
+    "first": "the default method's first revision, which forecasts too high from dense sweeps",
 }
 
 
@@ -26,7 +28,7 @@ METHODS = {
 class Method:
     """How the ladder is fitted. Only "fixed-floor" takes a `floor`, and it needs one."""
 
-    name: str = "default"  # how the ladder is fitted: default, fixed-floor, free-floor or chinchilla
+    name: str = "default"  # how the ladder is fitted: default, first, fixed-floor, free-floor or chinchilla
     _: KW_ONLY
     floor: float | None = None  # the loss that fixed-floor takes for the lowest possible
 
@@ -37,6 +39,11 @@ class Method:
             raise MarinError("The method fixed-floor needs a floor of 0 or more, such as --floor 1.5.")
         if self.name != "fixed-floor" and self.floor is not None:
             raise MarinError(f"The method {self.name} finds its own floor. Drop the floor, or use fixed-floor.")
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it is one of the published methods, and not Marin's own."""
+        return self.name not in ("default", "first")
 
     def __str__(self) -> str:
         return self.name if self.floor is None else f"{self.name} {self.floor:g}"
@@ -64,6 +71,16 @@ class Estimate:
     loss: float
     low: float
     high: float
+
+
+@dataclass(frozen=True)
+class TaskEstimate:
+    """An accuracy and its 90% interval. `at_chance` says that no rung did better than guessing."""
+
+    accuracy: float
+    low: float
+    high: float
+    at_chance: bool
 
 
 @dataclass(frozen=True)
@@ -119,6 +136,12 @@ class Fit:
     rungs: list[Rung]
     backtest: Backtest | None
     notes: list[str]
+    revision: int = 1  # of the method. The first release recorded none.
+
+    @property
+    def method_text(self) -> str:
+        outdated = self.method.name == "default" and self.revision < DEFAULT_REVISION
+        return f"{self.method} (revision {self.revision})" if outdated else str(self.method)
 
     @property
     def caveats(self) -> list[str]:
@@ -142,7 +165,10 @@ class Fit:
 
 @dataclass(frozen=True)
 class Forecast:
-    """A target's forecast loss. `curve` has a point at every 5%, or none if the ladder has only final losses."""
+    """A target's forecast loss. `curve` has a point at every 5%, or none if the ladder has only final losses.
+
+    `sets` has the final loss on each set that the rungs were scored on, and `tasks` the accuracy on each task.
+    """
 
     final: Estimate
     curve: list[Checkpoint]
@@ -150,6 +176,13 @@ class Forecast:
     extrapolation: float  # the target's FLOPs over the largest rung's
     trend: list[TrendPoint]
     fit: Fit
+    sets: dict[str, Estimate] = field(default_factory=dict)
+    tasks: dict[str, TaskEstimate] = field(default_factory=dict)
+
+    def revises(self, earlier: Forecast) -> bool:
+        """Whether it forecasts another final loss than `earlier`, beyond rounding, or by another method."""
+        pairs = zip(astuple(self.final), astuple(earlier.final), strict=True)
+        return self.fit.method != earlier.fit.method or not all(math.isclose(*pair, rel_tol=1e-7) for pair in pairs)
 
     def at(self, progress: float) -> Estimate:
         """The forecast between the points of its curve."""

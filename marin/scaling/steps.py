@@ -1,20 +1,24 @@
-"""A ladder, its fit and its forecast as steps of an experiment. The last two run the same code as `marin forecast`."""
+"""A ladder, its fit and its forecasts as steps of an experiment. They run the same code as `marin forecast`."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from marin import Context, ExecutorStep, Input, MarinError
 from marin.data import Mixture
+from marin.evaluate.scores import read_scores
+from marin.executor.planning.corrections import corrected
 from marin.executor.upkeep.named import Prefix, Result, result_file
 from marin.scaling.curves import curve_of
 from marin.scaling.ladder_table import write_table
 from marin.scaling.results import Fit, Forecast, Method, Target
+from marin.scaling.scores.outcomes import with_scores
 from marin.scaling.tables import read_text
 from marin.scaling.vocabulary import head_share, vocabulary_warning
 from marin.train import RunSpec, midtrain, pretrain, read_run
+from marin.train.models import is_training, model_of
 
 LADDER_FILE = "ladder.csv"
 FIT_FILE = "fit.json"
@@ -44,6 +48,17 @@ class ForecastConfig:
             raise MarinError(f"max_backtest_error={self.max_backtest_error} is not a fraction. For 3%, give 0.03.")
 
 
+@dataclass(frozen=True)
+class TaskForecastConfig:
+    forecast: Input
+    scores: Input
+
+
+@corrected(
+    "bend",
+    "the default method could forecast too high, with too narrow an interval",
+    affects=lambda stored: stored.config.method.name == "default",
+)
 def run_fit(config: FitConfig, ctx: Context) -> None:
     from marin.scaling.estimator import Estimator
     from marin.scaling.fitting import fit_ladder
@@ -57,7 +72,7 @@ def run_fit(config: FitConfig, ctx: Context) -> None:
     if swamped := vocabulary_warning(shares):
         ctx.warn(swamped)
     (ctx.output / LADDER_FILE).write_text(write_table(curves), encoding="utf-8")
-    fitted = fit_ladder(curves, Estimator(config.method), [swamped] if swamped else [])
+    fitted = fit_ladder(curves, Estimator.of(config.method), [swamped] if swamped else [])
     (ctx.output / FIT_FILE).write_text(json.dumps(fitted.to_json(), indent=1))
 
 
@@ -68,7 +83,20 @@ def run_forecast(config: ForecastConfig, ctx: Context) -> None:
     fitted = read_fit(config.fit)
     if config.max_backtest_error is not None:
         check_backtest(fitted, config.max_backtest_error)
-    result = extrapolate(fitted, config.target, Estimator(fitted.method))
+    result = extrapolate(fitted, config.target, Estimator.of(fitted.method, fitted.revision))
+    (ctx.output / FORECAST_FILE).write_text(json.dumps(result.to_json(), indent=1))
+
+
+def run_task_forecast(config: TaskForecastConfig, ctx: Context) -> None:
+    from marin.scaling.estimator import Estimator
+    from marin.scaling.scores.forecasts import with_sets_and_tasks
+
+    outlook, scores = read_forecast(config.forecast), read_scores(config.scores)
+    fitted = outlook.fit
+    rungs = [replace(rung, curve=with_scores(rung.curve, scores.get(rung.curve.run))) for rung in fitted.rungs]
+    priors = Estimator.of(fitted.method, fitted.revision).priors
+    result = with_sets_and_tasks(replace(outlook, fit=replace(fitted, rungs=rungs)), priors)
+    (ctx.output / LADDER_FILE).write_text(write_table(rung.curve for rung in rungs), encoding="utf-8")
     (ctx.output / FORECAST_FILE).write_text(json.dumps(result.to_json(), indent=1))
 
 
@@ -108,6 +136,26 @@ def forecast(
 ) -> ExecutorStep:
     """Forecast a run. With `max_backtest_error` the step fails on a poor ladder, and what runs `after` it waits."""
     return ExecutorStep(name, run_forecast, ForecastConfig(fitted.output, target, max_backtest_error), version="1")
+
+
+def forecast_tasks(name: str, outlook: ExecutorStep, scores: ExecutorStep) -> ExecutorStep:
+    """The forecast `outlook`, with every task and set that `scores` has for its rungs. It stands in for `outlook`.
+
+    `scores` is `evaluate(name, rungs, sets)`, with the `rungs` that were given to `fit`.
+    """
+    if not isinstance(getattr(outlook, "config", None), ForecastConfig):
+        raise MarinError(f"{name}: {outlook!r} is not a forecast. Pass what `forecast` returned.")
+    subjects = getattr(getattr(scores, "config", None), "subjects", None)
+    if subjects is None:
+        raise MarinError(f"{name}: the scores are {scores!r}. Pass what `evaluate` returned for the rungs.")
+    scored, fitted = {subject.label: subject.checkpoint for subject in subjects}, outlook.config.fit.step
+    for label, rung in getattr(fitted and fitted.config, "rungs", {}).items():
+        if label not in scored or (is_training(rung.step) and scored[label] != model_of(rung.step).weights):
+            raise MarinError(
+                f"{name}: {scores.name} does not score the last checkpoint of {label} under that name. "
+                "Give `evaluate` the same rungs as `fit`."
+            )
+    return ExecutorStep(name, run_task_forecast, TaskForecastConfig(outlook.output, scores.output), version="1")
 
 
 def read_fit(result: Result, *, prefix: Prefix = None) -> Fit:

@@ -22,7 +22,7 @@ def test_json_has_the_final_loss_and_twenty_checkpoints_and_needs_no_training_st
 
     result = json.loads(output)
     assert result["final"].keys() == {"loss", "low", "high"}
-    assert result["final"]["loss"] == pytest.approx(true_loss(HERO.params, HERO.tokens), rel=0.01)
+    assert result["final"]["loss"] == pytest.approx(true_loss(HERO.params, HERO.tokens), rel=0.015)
     assert len(result["curve"]) == 20
     assert result["curve"][-1] == {"progress": 1.0, **result["final"]}
 

@@ -11,7 +11,7 @@ from marin.data import read_composition, read_mixture, read_stats, read_tokenize
 from marin.evaluate import evaluate, load_export, read_samples, read_scores
 from marin.executor import Store
 from marin.report import read_report
-from marin.scaling import read_comparison, read_fit, read_forecast, read_sweep
+from marin.scaling import forecast, read_comparison, read_fit, read_forecast, read_sweep
 from marin.train import fork, read_run
 from tests.compatibility import format_1
 from tests.compatibility.make_store import ARCHIVE
@@ -77,6 +77,19 @@ def test_every_reader_gives_what_was_stored(lab):
     assert read_tokenizer(outcome["data/corpus/tokenizer"]).vocab_size == 300
     assert read_mixture(outcome["toy/mix/midtrain"])["phase"] == "midtrain"
     assert read_composition(outcome["toy/composition"])["cells"]
+
+
+def test_a_fit_without_a_revision_keeps_its_numbers(lab):
+    steps = format_1.voyage(lab)
+    fitted, outlook = steps["toy/fit"], steps["toy/forecast"]
+    again = forecast("toy/again", fitted, outlook.config.target)
+
+    outcome = launch(lab, outlook, again, backend="inline")
+
+    stored, repeated = (read_forecast(outcome[step]) for step in (outlook, again))
+    assert outcome.ran == ["toy/again"] and repeated.fit.revision == 1
+    for old, new in zip([stored.final, *stored.curve], [repeated.final, *repeated.curve], strict=True):
+        assert vars(new) == pytest.approx(vars(old), rel=1e-9)
 
 
 @pytest.mark.slow

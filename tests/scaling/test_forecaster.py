@@ -59,13 +59,35 @@ def test_rescaling_the_loss_rescales_the_forecast(factor):
         assert (after.loss, after.high) == pytest.approx((factor * before.loss, factor * before.high))
 
 
-def test_a_clean_ladder_overrules_the_priors():
+def test_a_clean_ladder_overrules_the_priors_only_in_the_first_revision():
     def steep(params, tokens):
         return 0.6 + 300 * (6 * params * tokens) ** -0.15
 
-    result = predict(from_law(steep, LAYOUTS["fixed ratio"] + [(2e7, 4e8), (2e9, 4e10)]), HERO)
+    ladder, truth = from_law(steep, LAYOUTS["fixed ratio"] + [(2e7, 4e8), (2e9, 4e10)]), steep(HERO.params, HERO.tokens)
 
-    assert result.final.loss == pytest.approx(steep(HERO.params, HERO.tokens), rel=0.005)
+    assert predict(ladder, HERO, Method("first")).final.loss == pytest.approx(truth, rel=0.005)
+    assert predict(ladder, HERO).final.loss == pytest.approx(truth, rel=0.015)
+
+
+def handicapped(params, tokens):
+    """Small runs do worse than the law of the large ones, and the handicap fades fast: no one law fits both."""
+    flops = 6 * params * tokens
+    return true_loss(params, tokens) + 0.25 * (flops / 2e17) ** -0.5
+
+
+def test_a_dense_sweep_does_not_mistake_a_fading_handicap_for_a_floor():
+    budgets = [(2e17 * 2.2**step / 120) ** 0.5 for step in range(8)]
+    sweep = from_law(
+        handicapped, [(size * skew, 20 * size / skew) for size in budgets for skew in (0.5, 0.7, 1, 1.4, 2)]
+    )
+    truth = handicapped(HERO.params, HERO.tokens)
+
+    first, default = (predict(sweep, HERO, Method(name)) for name in ("first", "default"))
+
+    assert truth < first.final.low
+    assert default.final.loss == pytest.approx(truth, rel=0.015)
+    assert default.final.low < truth < default.final.high
+    assert (first.fit.revision, default.fit.revision) == (1, 2)
 
 
 def test_more_parameters_and_more_tokens_each_help_and_widen_the_interval():

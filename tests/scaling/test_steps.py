@@ -1,7 +1,7 @@
 import pytest
 
 from marin import MarinError, run_steps
-from marin.scaling import Method, fit, forecast, read_fit, read_forecast
+from marin.scaling import Method, fit, forecast, forecast_tasks, read_fit, read_forecast
 from marin.scaling.forecaster import predict
 from marin.scaling.ladder_table import read_table
 from tests.scaling.ladders import HERO, recorded, recorded_rungs
@@ -17,6 +17,7 @@ def test_the_steps_agree_with_a_forecast_from_the_table_that_they_write(tmp_path
     assert read_forecast(outcome[outlook]).final.loss == pytest.approx(predict(table.curves, HERO).final.loss)
     assert read_fit(outcome[fitted]).backtest.run == "rung4"
     assert table.curves[0].points[0].expert_imbalance == 1.2
+    assert read_forecast(outcome[outlook]).sets.keys() == {"web"} and read_fit(outcome[fitted]).revision == 2
 
 
 def test_another_method_refits_the_same_rungs(tmp_path):
@@ -43,3 +44,5 @@ def test_configs_are_checked_when_they_are_declared():
         fit("toy/fit", {"rung1": rungs["rung1"]})
     with pytest.raises(MarinError, match=r"For 3%, give 0\.03"):
         forecast("toy/forecast", fit("toy/fit", rungs), HERO, max_backtest_error=3)
+    with pytest.raises(MarinError, match="Pass what `evaluate` returned"):
+        forecast_tasks("toy/tasks", forecast("toy/forecast", fit("toy/fit", rungs), HERO), rungs["rung1"])

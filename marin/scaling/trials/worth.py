@@ -17,7 +17,7 @@ from marin.basics.numeric import six_digits
 from marin.errors import MarinError
 from marin.scaling.estimator import Estimator
 from marin.scaling.law import Array, predict_losses
-from marin.scaling.results import Z_90, Target
+from marin.scaling.results import Z_90, Method, Target
 from marin.scaling.trials.comparison import (
     BETTER,
     MOST_WORTH,
@@ -104,7 +104,7 @@ def _law_of(name: str, rungs: list[Seeds], target: Target, least_loss: float) ->
     The forecaster gives its floor and the target's loss, and a line through the rungs gives its exponent.
     """
     assert target.flops
-    dice, estimator = _Dice(0), Estimator()
+    dice, estimator = _Dice(0), Estimator.of(Method("first"))  # The intervals were calibrated with it.
     sizes = np.array([(rung.flops, rung.tokens / rung.params) for rung in rungs])
     losses, goal = np.array([rung.loss for rung in rungs]), np.array([(target.flops, target.tokens / target.params)])
     prediction = predict_losses(sizes, losses, goal, estimator.priors, losses.min())
