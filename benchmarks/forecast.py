@@ -68,6 +68,8 @@ class Case:
 
 def score(case: Case, estimator: Estimator) -> Scores:
     """Mean errors and widths over the case's targets, in percent of the true loss."""
+    if min(curve.points[-1].loss for curve in case.ladder) <= (estimator.method.floor or 0):
+        return {}  # A fixed floor cannot forecast losses below it.
     fitted = fit_ladder(case.ladder, estimator)
     figures = defaultdict(list)
     for run in case.targets:
