@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -20,6 +20,7 @@ from marin.data.spec import PHASE_TITLES, ReadConfig
 from marin.data.topics.cells import SortConfig
 from marin.errors import MarinError
 from marin.evaluate.exports.config import ExportConfig
+from marin.evaluate.exports.pytorch import MODEL_FILE
 from marin.evaluate.scores import Scores
 from marin.executor.config.differences import config_differences
 from marin.model import LevanterModel
@@ -28,6 +29,8 @@ from marin.scaling.verdict import judge_run
 from marin.train import Run
 from marin.train.config import trained_legs
 from marin.train.run_records import RecordedLeg, Reference, RunRecord, checkpoint_in_words, own_parts
+
+type Loader = Literal["transformers", "remote code", "marin"]  # the least that it takes to load an export
 
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:[/@]|$)", re.ASCII)
 _PHASES = PHASE_TITLES | {"train": "Training", "fork": "Fork", "cooldown": "Cooldown", "ramp": "Larger batch"}
@@ -42,7 +45,7 @@ class _Phase:
     sources: dict[str, dict[str, Any]]  # the mixture's rows that have a share, each with a reference to its `result`
 
 
-def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores | None, *, own_layout: bool) -> str:
+def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores | None, *, loader: Loader) -> str:
     phases = list(_phases(record, run.step, config.mixtures))
     origins = {name: _origin(record, row["result"]) for phase in phases for name, row in phase.sources.items()}
     started_from = record.open_model(config.origin)
@@ -51,9 +54,9 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     is_as_fetched = first and first.get("subpath")  # an average or an export of open models is a whole output
     start = _start(started_from, None if is_as_fetched else first)
     blocks = [
-        *_heading(config, own_layout, started_from, data_sets),
+        *_heading(config, loader, started_from, data_sets),
         *_model(record.shape, (run.total_params, run.params), config.dtype, ("Started from", start)),
-        *_use(record.shape, own_layout),
+        *_use(record.shape, loader),
         *_training(record, run, phases),
         *_data([phase for phase in phases if phase.leg.kind != "ramp"], origins),
         *outcome_blocks(run, record.forecast_step()),
@@ -62,26 +65,26 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     return "\n\n".join(blocks) + "\n"
 
 
-def card_without_run(config: ExportConfig, shape: dict[str, Any], scores: Scores | None, *, own_layout: bool) -> str:
+def card_without_run(config: ExportConfig, shape: dict[str, Any], scores: Scores | None, *, loader: Loader) -> str:
     """The card of an average, of an open model or of another export. No one run's records describe it."""
     assert config.model is not None
     started_from = read_stored(config.origin.path) if config.origin else None
     params = config.model.total_params, config.model.active_params
     blocks = [
-        *_heading(config, own_layout, started_from, []),
+        *_heading(config, loader, started_from, []),
         *_model(shape, params, config.dtype, ("Made from", config.about or "")),
         *([_text(f"It descends from this model: {_start(started_from, None)}.")] if started_from else []),
-        *_use(shape, own_layout),
+        *_use(shape, loader),
         *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
 def _heading(
-    config: ExportConfig, own_layout: bool, started_from: dict[str, Any] | None, data_sets: list[str]
+    config: ExportConfig, loader: Loader, started_from: dict[str, Any] | None, data_sets: list[str]
 ) -> Iterator[str]:
     front_matter = {
-        "library_name": "marin" if own_layout else "transformers",
+        "library_name": "marin" if loader == "marin" else "transformers",
         "pipeline_tag": "text-generation",
         "license": config.license,
         "base_model": started_from and started_from["name"],
@@ -140,16 +143,20 @@ def _model(model: dict[str, Any], params: tuple[int, int], dtype: str, origin: t
     yield _table(("Model", ""), rows)
 
 
-def _use(model: dict[str, Any], own_layout: bool) -> Iterator[str]:
+def _use(model: dict[str, Any], loader: Loader) -> Iterator[str]:
     yield "## Use"
     yield "In this folder:"
-    if not own_layout:
-        lines = ["from transformers import pipeline", "", 'print(pipeline("text-generation", model=".")("The"))']
-    else:
+    if loader != "marin":
+        trust = ", trust_remote_code=True" if loader == "remote code" else ""
+        call = f'print(pipeline("text-generation", model="."{trust})("The"))'
+        yield f"```python\nfrom transformers import pipeline\n\n{call}\n```"
+    if loader == "remote code":
+        yield f"That runs `{MODEL_FILE}`, which is here to be read. Marin itself runs no code from this folder:"
+    if loader != "transformers":
         classes = ", ".join(sorted(set(own_parts(model).values())))
         parts = f", parts=[{classes}]" if classes else ""
-        lines = ["from marin.evaluate import load_export", "", f'print(load_export("."{parts}).generate("The"))']
-    yield "\n".join(["```python", *lines, "```"])
+        call = f'print(load_export("."{parts}).generate("The"))'
+        yield f"```python\nfrom marin.evaluate import load_export\n\n{call}\n```"
     if own_parts(model):
         yield "The classes in `parts` are the author's own, and their code is not in this folder."
 

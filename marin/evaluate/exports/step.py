@@ -11,6 +11,7 @@ from marin.data.tokens.settings import corrected_for_settings
 from marin.data.tokens.tokenizer import TOKENIZER
 from marin.errors import MarinError
 from marin.evaluate.exports.config import DTYPES, ExportConfig
+from marin.evaluate.exports.pytorch import MODEL_FILE, has_definition, write_definition
 from marin.evaluate.scores import read_scores
 from marin.executor.config.encoding import encode_config
 from marin.executor.planning.corrections import StoredResult, corrected
@@ -18,7 +19,7 @@ from marin.executor.upkeep.catalog import find
 from marin.model import LevanterModel
 from marin.model.safetensors_files import OWN_LAYOUT
 from marin.train.models import ModelLike, model_of
-from marin.train.run_records import RunRecord, model_from
+from marin.train.run_records import RunRecord, model_from, own_parts
 from marin.train.runs import run_name
 
 if TYPE_CHECKING:
@@ -82,10 +83,15 @@ def _follows_a_forecast(stored: StoredResult) -> bool:
     return step is not None
 
 
+def _lacks_definition(stored: StoredResult) -> bool:
+    return has_definition(model_of(stored.config.checkpoint).shape) and MODEL_FILE not in stored.end.files
+
+
+@corrected("pytorch", "transformers could not load an export of the recipe's model", affects=_lacks_definition)
 @corrected_for_settings(lambda stored: stored.config.origin is not None)
 @corrected("verdict", "a model card left out the verdict and its caveats", affects=_follows_a_forecast)
 def write_export(config: ExportConfig, ctx: Context) -> None:
-    from marin.evaluate.exports.model_card import card_without_run, model_card
+    from marin.evaluate.exports.model_card import Loader, card_without_run, model_card
     from marin.train.history import read_history
     from marin.train.weights.folder import write_description, write_weights
     from marin.train.weights.stored import StoredWeights, arrays_of, model_arrays
@@ -107,11 +113,13 @@ def write_export(config: ExportConfig, ctx: Context) -> None:
     write_description(settings | {"dtype": config.dtype}, shape, tokenizer, ctx.output)
 
     scores = read_scores(config.evaluation)[config.label] if config.evaluation and config.label else None
-    own_layout = settings["model_type"] == OWN_LAYOUT
+    loader: Loader = "transformers"
+    if settings["model_type"] == OWN_LAYOUT:
+        loader = "remote code" if "auto_map" in settings else "marin"
     if record:
-        card = model_card(config, record, read_history(folder), scores, own_layout=own_layout)
+        card = model_card(config, record, read_history(folder), scores, loader=loader)
     else:
-        card = card_without_run(config, shape, scores, own_layout=own_layout)
+        card = card_without_run(config, shape, scores, loader=loader)
     (ctx.output / CARD_FILE).write_bytes(card.encode())
     write_weights([source], tensors, config.shard_megabytes * MEGABYTE, ctx)
 
@@ -132,4 +140,7 @@ def _layout(
             return hf_config(declared), hf_layout(declared, dtype)
         except MarinError as error:
             ctx.warn(f"{error} So the export is in Marin's own layout, which `load_export` reads.")
-    return {"model_type": OWN_LAYOUT}, own_tensors(arrays, dtype)
+    settings = {"model_type": OWN_LAYOUT}
+    if not own_parts(model) and has_definition(shape := model_from(model)):
+        settings |= write_definition(shape, ctx.output)
+    return settings, own_tensors(arrays, dtype)
