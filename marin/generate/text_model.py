@@ -16,6 +16,7 @@ from upath import UPath
 
 from marin.data.tokens.special import plain_tokenizer
 from marin.errors import MarinError
+from marin.generate.cached import Weights
 from marin.generate.full_passes import all_logits, on_devices, padded, row_width
 from marin.generate.requests import Request, check_prompt, check_sampling
 from marin.generate.sampler import Sampler, checked_ids
@@ -44,7 +45,7 @@ class TextModel:
         self.network, self.tokenizer, self.folder = network, tokenizer, folder
         self.context: int = network.shape.context
         self.bos_id, self.eos_id, self.end_ids = bos_id, eos_id, frozenset({eos_id, *end_ids})
-        self._mesh = mesh
+        self._mesh, self._weights = mesh, Weights(network)
         tokenizer.encode_special_tokens = True  # as in training, a special token's spelling is plain text
         # Some vocabularies can still produce a special token from its spelling, which this copy cannot.
         self._plain = plain_tokenizer(tokenizer, (bos_id, eos_id))
@@ -93,7 +94,9 @@ class TextModel:
 
     def sampler(self, slots: int | None = None, length: int | None = None) -> Sampler:
         """A sampler of `slots` sequences at once, over all devices. Its cache holds `length` tokens of each."""
-        return Sampler(self.network, self._mesh, self.tokenizer, self.end_ids, self._allowed, slots, length)
+        if self._weights.network is not self.network:
+            self._weights = Weights(self.network)
+        return Sampler(self._weights, self._mesh, self.tokenizer, self.end_ids, self._allowed, slots, length)
 
     def sampler_for(self, requests: Sequence[Request], slots: int | None = None) -> Sampler:
         """A sampler whose cache is no larger than these requests need."""

@@ -6,13 +6,24 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from marin.model.cache import LayerCache
 from marin.model.config import FILTER_TAPS, ModelConfig
 from marin.model.parameters import Group, SizeClass, parameter, random
 
 _NORM_EPS = 1e-5
 _DELAYS = range(1, FILTER_TAPS)
+
+
+def rotary_angles(pairs: int, theta: float, length: int, cache: LayerCache | None) -> tuple[Array, Array]:
+    """The cosines and sines [batch or 1, position, pair] for rows of `length` tokens, or for the cache's new ones."""
+    angles = np.arange(length if cache is None else cache.room.length)[:, None] * theta ** (-np.arange(pairs) / pairs)
+    cos, sin = (wave(angles).astype(np.float32) for wave in (np.cos, np.sin))
+    if cache is None:
+        return cos[None], sin[None]
+    return jnp.asarray(cos)[cache.positions], jnp.asarray(sin)[cache.positions]
 
 
 def rms_normalize(x: Array, gain: Array | float = 1.0) -> Array:
@@ -49,8 +60,10 @@ class CausalFilter(eqx.Module):
         return cls(taps=jnp.broadcast_to(jnp.eye(FILTER_TAPS, 1), (FILTER_TAPS, channels)))
 
     @jax.named_scope("filter")
-    def __call__(self, x: Array, segments: Array) -> Array:
+    def __call__(self, x: Array, segments: Array, cache: LayerCache | None = None) -> Array:
         """x: [token, channels]. segments: [batch, position]."""
+        if cache is not None:
+            return _weighted_sum([x, *cache.earlier(x, len(_DELAYS))], self.taps)
         positions = jnp.arange(segments.shape[1])
         same_document = [(jnp.roll(segments, delay, 1) == segments) & (positions >= delay) for delay in _DELAYS]
         return _filter(x, self.taps, [mask.reshape(-1, 1).astype(x.dtype) for mask in same_document])

@@ -7,14 +7,16 @@ layer is run at its real size, and what a token must not depend on is changed un
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
 from marin.errors import MarinError
+from marin.model.cache import LayerCache, Pieces, Room
 from marin.model.config import ModelConfig
 from marin.model.kernels import Kernels
 from marin.model.part_layers import LOSS, PartModule, RunningLayer
@@ -23,6 +25,7 @@ from marin.model.parts import Part, Router, Weight
 # As a share of the largest output. Sums that cancel, as in a convolution by FFT, leave less than this in float32.
 _ROUNDING = 1e-4
 _CUTS = 4
+_DECODED_TOKENS = 512
 _OTHER_SEQUENCE = "another sequence of the batch"
 
 
@@ -82,6 +85,47 @@ def _check(part: Part | Router, config: ModelConfig, kernels: Kernels) -> None:
                     f"{leaking.argmax()}. Its loss would be too good to be true. Let a token depend only on its "
                     "own document up to itself, as layer.attend and layer.mask do."
                 )
+
+
+def check_decoding(config: ModelConfig, room: Room) -> None:
+    """Raise if a part's `decode` does not give what its `__call__` does. Call it outside any mesh."""
+    length = min(config.context, _DECODED_TOKENS)
+    room = dataclasses.replace(room, slots=1, length=length, pieces=1, piece_length=1)
+    for part in config.own_parts.values():
+        rng, name = np.random.default_rng(0), type(part).__name__
+        weights = {label: _trial(weight, config, rng) for label, weight in part.weights(config).items()}
+        module = dataclasses.replace(PartModule.create(part, config), weights=weights)
+        x = rng.standard_normal((length, config.width), np.float32)
+        for index in sorted({0, config.layers - 1}):  # a local layer and a global one
+            try:
+                whole, decoded = jax.device_get(_both_ways(module, x, config, room, index))
+            except jax.errors.UnexpectedTracerError:
+                raise MarinError(
+                    f"{name}.decode calls layer.attend inside a JAX loop or condition, where it cannot keep its keys. "
+                    "Call it directly: in `decode`, layer.is_global is a plain bool."
+                ) from None
+            if (differs := _moved(whole, decoded)).any():
+                raise MarinError(
+                    f"{name}.decode differs from its `__call__`, at position {differs.argmax()} of layer {index}. "
+                    "Mend it, or remove it: the model then generates by full passes."
+                )
+
+
+@jax.jit(static_argnames=("config", "room", "index"))
+def _both_ways(module: PartModule, x: Array, config: ModelConfig, room: Room, index: int) -> tuple[Array, Array]:
+    def run(x: Array, is_global: Any, cache: LayerCache | None) -> Array:
+        segments = jnp.zeros((1, len(x)), jnp.int32)
+        return module.alone(x, RunningLayer(config, Kernels(), jnp.int32(index), is_global, segments, cache))[0]
+
+    def decode(entries: list[Any], position: Array) -> tuple[list[Any], Array]:
+        cache = LayerCache(room, Pieces(0 * position, position, position, position + 1), 1, entries)
+        output = run(x[position], config.is_global(index), cache)
+        return cache.entries, output[0]
+
+    with jax.default_matmul_precision("highest"):
+        positions = jnp.arange(len(x))[:, None]
+        entries, _ = decode([], positions[0])
+        return run(x, jnp.bool_(config.is_global(index)), None), jax.lax.scan(decode, entries, positions)[1]
 
 
 def _moved(before: NDArray[np.float32], after: NDArray[np.float32]) -> NDArray[np.bool_]:

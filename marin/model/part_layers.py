@@ -1,5 +1,7 @@
 """A `Part` or a `Router` inside the network: its arrays, the `Layer` that it is given, and what it returns."""
 
+import dataclasses
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,15 +9,15 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from marin.errors import MarinError
+from marin.model.cache import LayerCache
 from marin.model.config import ModelConfig
 from marin.model.kernels import Kernels
-from marin.model.kernels.attention import attend
+from marin.model.kernels.attention import attend, document_starts
 from marin.model.kernels.router import best_experts
-from marin.model.layers import rms_normalize
+from marin.model.layers import rms_normalize, rotary_angles
 from marin.model.parameters import Group, SizeClass, random
 from marin.model.parts import Output, OwnCode, Router
 
@@ -31,10 +33,19 @@ class RunningLayer:
     shape: ModelConfig
     kernels: Kernels
     index: Array
-    is_global: Array
+    is_global: Any
     segments: Array
+    cache: LayerCache | None = None  # while the sampler runs the layer
+
+    @property
+    def positions(self) -> Array:
+        if self.cache is not None:
+            return self.cache.positions
+        return jnp.arange(self.segments.shape[1]) - document_starts(self.segments)
 
     def mask(self, *, window: int | None = None) -> Array:
+        if self.cache is not None:
+            raise MarinError("layer.mask is of no use in `decode`, which gets only new tokens. Use layer.attend.")
         positions = jnp.arange(self.segments.shape[1])
         distance = positions[:, None] - positions
         same_document = self.segments[:, :, None] == self.segments[:, None, :]
@@ -49,14 +60,17 @@ class RunningLayer:
             )
         reach, dtype = self._reach(window), self.kernels.compute_dtype
         q, k, v = (heads.astype(dtype).reshape(*keys.shape[:3], -1, keys.shape[3]) for heads in (queries, keys, values))
+        if self.cache is not None:
+            return self.cache.attend(q, k[:, :, :, 0], v[:, :, :, 0], window, q.shape[-1] ** -0.5).reshape(
+                queries.shape
+            )
         return attend(q, k, v, self.segments, self.kernels, reach).reshape(queries.shape)
 
     def rotate(self, heads: Array) -> Array:
         if heads.ndim != 4 or heads.shape[-1] % 2:
             raise MarinError(f"layer.rotate got {heads.shape}. Give it [batch, position, head, size], of an even size.")
-        pairs = heads.shape[-1] // 2
-        angles = np.arange(heads.shape[1])[:, None, None] * self.shape.rope_theta ** (-np.arange(pairs) / pairs)
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        waves = rotary_angles(heads.shape[-1] // 2, self.shape.rope_theta, heads.shape[1], self.cache)
+        cos, sin = (wave[:, :, None] for wave in waves)
         first, second = jnp.split(heads, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(heads.dtype)
 
@@ -74,6 +88,12 @@ class RunningLayer:
                 "To choose between two by layer, use jax.lax.cond."
             )
         return window or self.segments.shape[1]
+
+
+def offers_decode(part: OwnCode) -> bool:
+    """Whether it has a `decode` with the arguments of `__call__` and a state. Another may be a helper of that name."""
+    decode, arguments = getattr(part, "decode", None), 5 if isinstance(part, Router) else 4
+    return callable(decode) and len(inspect.signature(decode).parameters) == arguments
 
 
 class PartModule(eqx.Module):
@@ -125,6 +145,8 @@ class PartModule(eqx.Module):
 
     def run(self, rows: tuple[int, ...], *arguments: Any) -> tuple[Any, Terms]:
         """Call the user's code. Its terms are spread over `rows`, which is (batch, position)."""
+        if isinstance(layer := arguments[-1], RunningLayer) and layer.cache is not None:
+            return self._decoded(arguments[:-1], layer, layer.cache), {}
         output = self.part(dict(self.weights), *arguments)
         if not isinstance(output, Output):
             return output, {}
@@ -142,6 +164,21 @@ class PartModule(eqx.Module):
             terms[name] = jnp.broadcast_to(values[:, None] if values.ndim == 1 else values, rows)
         return output.value, terms
 
+    def _decoded(self, inputs: tuple[Array, ...], layer: RunningLayer, cache: LayerCache) -> Any:
+        def decode(cache: LayerCache, state: Any, *inputs: Array) -> tuple[Any, Any]:
+            here = dataclasses.replace(layer, segments=jnp.zeros_like(cache.positions), cache=cache)
+            pair = self.part.decode(dict(self.weights), *inputs, state, here)
+            if not (isinstance(pair, tuple) and len(pair) == 2 and _shapes(pair[1]) == _shapes(state)):
+                raise MarinError(
+                    f"{self._name}.decode returned {_shapes(pair)}. Return a pair: what `__call__` would, and the next "
+                    f"state, which is like the one that it was given: {_shapes(state)}."
+                )
+            return pair[0].value if isinstance(pair[0], Output) else pair[0], pair[1]
+
+        if not hasattr(self.part, "decode_state"):
+            return decode(cache, None, *inputs)[0]
+        return cache.with_state(self.part.decode_state(layer.shape), decode, *inputs)
+
     def require(self, value: Any, kind: Any, shape: tuple[int, ...], wanted: str) -> None:
         if getattr(value, "shape", None) != shape or not jnp.issubdtype(value.dtype, kind):
             raise MarinError(f"{self._name} returned {_described(value)}. Return {wanted}, {list(shape)}.")
@@ -149,6 +186,10 @@ class PartModule(eqx.Module):
     @property
     def _name(self) -> str:
         return type(self.part).__name__
+
+
+def _shapes(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: list(getattr(array, "shape", ())), arrays)
 
 
 def _described(value: Any) -> str:

@@ -53,11 +53,15 @@ class Layer(Protocol):
 
     @property
     def is_global(self) -> Any:
-        """Whether the recipe's attention would see the whole document here. Traced too."""
+        """Whether the recipe's attention would see the whole document here. Traced too, except in `decode`."""
 
     @property
     def segments(self) -> Any:
         """[batch, position]: a number for each document. Sequences hold several documents, end to end."""
+
+    @property
+    def positions(self) -> Any:
+        """[batch, position]: each token's place in its document, from 0."""
 
     def mask(self, *, window: int | None = None) -> Any:
         """[batch, query, key]: whether the key is in the query's document, not after it, and within `window`."""
@@ -111,7 +115,13 @@ class Head(Protocol):
 
 @dataclass(frozen=True)
 class Part:
-    """Takes the place of attention or of the feed-forward block. Subclass it as a frozen dataclass."""
+    """Takes the place of attention or of the feed-forward block. Subclass it as a frozen dataclass.
+
+    For fast generation, add `decode(self, weights, x, state, layer)`. It gets only new tokens, and returns their output
+    and the next state. There `layer.attend` and `layer.rotate` know of the earlier tokens, and the state is None. To
+    remember more, add `decode_state(self, shape)`, which gives one sequence's first state as arrays. `decode` then gets
+    one position at a time, and a state with an axis of sequences in front.
+    """
 
     def weights(self, shape: Shape) -> Mapping[str, Weight]:
         """The arrays of one layer, by name."""
@@ -128,7 +138,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Router:
-    """Chooses each token's experts in place of quantile balancing. The experts stay spread over the devices."""
+    """Chooses each token's experts in place of quantile balancing. The experts stay spread over the devices.
+
+    Like a `Part`, it may have `decode(self, weights, x, scores, state, layer)`.
+    """
 
     def weights(self, shape: Shape) -> Mapping[str, Weight]:
         """The arrays of one layer, beyond the matrix that gives the scores."""
@@ -186,6 +199,9 @@ class Dense(Part):
         from marin.model.kernels.experts import swiglu
 
         return swiglu(x.reshape(-1, x.shape[-1]), (weights["gate"], weights["up"], weights["down"])).reshape(x.shape)
+
+    def decode(self, weights: Mapping[str, Any], x: Any, state: None, layer: Layer) -> tuple[Any, None]:
+        return self(weights, x, layer), state
 
 
 def stored_params(part: OwnCode, shape: Any) -> int:

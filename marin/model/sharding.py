@@ -111,6 +111,11 @@ def gather_matrices[M](module: M, specs: M, dtype: Any, sinks: M | None = None) 
     return map_parameters(gather, module, specs, *([] if sinks is None else [sinks]))
 
 
+def cast_matrices[M](module: M, dtype: Any) -> M:
+    """The module with the matrices that the compute type is for in that type."""
+    return map_parameters(lambda parameter, x: x.astype(dtype) if parameter.group in _CAST_GROUPS else x, module)
+
+
 def with_gradient_sinks[M](module: M, dtype: Any) -> tuple[M, M]:
     """Arrange for the matrices' gradients to be stacked and summed over domains in the compute type.
 

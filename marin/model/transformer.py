@@ -63,8 +63,8 @@ class Block(eqx.Module):
         if isinstance(self.attention, PartModule):
             attended, terms["attention"] = self.attention(normed, layer)
         else:
-            attended = self.attention(normed, layer.segments, layer.is_global, layer.shape, layer.kernels)
-        x += self.attention_filter(attended, layer.segments)
+            attended = self.attention(normed, layer.segments, layer.is_global, layer.shape, layer.kernels, layer.cache)
+        x += self.attention_filter(attended, layer.segments, layer.cache)
 
         normed = self.feed_forward_norm(x)
         if isinstance(self.feed_forward, PartModule):
@@ -77,7 +77,7 @@ class Block(eqx.Module):
                     by, terms["router"] = self.router.route(normed, scores, layer)
             assert by is not None
             fed, routing = self.feed_forward(normed, by, layer.shape, layer.kernels, layer.segments.ravel() < 0)
-        return x + self.feed_forward_filter(fed, layer.segments), (routing, terms)
+        return x + self.feed_forward_filter(fed, layer.segments, layer.cache), (routing, terms)
 
 
 class Transformer(eqx.Module):
@@ -125,7 +125,7 @@ class Transformer(eqx.Module):
             def score(states: Array, targets: Array) -> tuple[Array, Array]:
                 return head_losses(states, ends.head, targets, self.shape.z_loss, self.kernels)
 
-            return target_losses(ends.objective, hidden, rows, self.shape, score, ends._project)
+            return target_losses(ends.objective, hidden, rows, self.shape, score, ends.project)
 
         (losses, cross_entropy, own), (routing, terms) = self._run(
             finish, self.kernels, tokens, segments, targets, weights
@@ -168,13 +168,14 @@ class Transformer(eqx.Module):
 
     def logits(self, tokens: Array, segments: Array) -> Array:
         """[batch, position, vocabulary], in float32. No assignment is dropped."""
-        return self._run(lambda hidden, ends, rows: ends._project(hidden), self._dropless_kernels, tokens, segments)[0]
+        return self._run(lambda hidden, ends, rows: ends.project(hidden), self._dropless_kernels, tokens, segments)[0]
 
     @property
     def _dropless_kernels(self) -> Kernels:
         return dataclasses.replace(self.kernels, exchange="gather")
 
-    def _project(self, states: Array) -> Array:
+    def project(self, states: Array) -> Array:
+        """The logits, from a network whose head is whole."""
         return jnp.matmul(states, self.head, preferred_element_type=jnp.float32)
 
     def _run[T](self, finish: Callable[..., T], kernels: Kernels, *batch: Array) -> tuple[T, Report]:

@@ -61,7 +61,7 @@ def _in_padded_blocks(x: Array, chosen: Array, matrices: Matrices) -> Array:
     queued = jnp.cumsum(takes, axis=0)
 
     block = block_size(chosen.size, experts)
-    blocks = (chosen.size + experts * (block - 1)) // block
+    blocks = min(chosen.size, (chosen.size + experts * (block - 1)) // block)
     blocks_of_expert = -(-queued[-1] // block)
     end_block = jnp.cumsum(blocks_of_expert)
     expert_of_block = jnp.sum(jnp.arange(blocks)[:, None] >= end_block[:-1], axis=1)

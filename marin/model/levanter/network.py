@@ -80,7 +80,9 @@ class LevanterNetwork(eqx.Module):
                 cross_entropy = self._cross_entropy(states, head, targets)
                 return cross_entropy, cross_entropy
 
-            return target_losses(own, hidden, rows, self.shape, score, functools.partial(self._logits, head=head))
+            return target_losses(
+                own, hidden, rows, self.shape, score, functools.partial(projected, self.shape, head=head)
+            )
 
         (losses, cross_entropy, terms), auxiliary = self._run(finish, tokens, segments, targets, weights)
         weights = place(weights.astype(jnp.float32), rows_over(*BATCH))
@@ -105,17 +107,14 @@ class LevanterNetwork(eqx.Module):
 
     def logits(self, tokens: Array, segments: Array) -> Array:
         """[batch, position, vocabulary], in float32."""
-        return self._run(lambda hidden, head, *_: self._logits(hidden, head), tokens, segments)[0]
-
-    def _logits(self, hidden: Array, head: Array) -> Array:
-        logits = jnp.matmul(hidden, head, preferred_element_type=jnp.float32)
-        cap = self.shape.fields.get("final_logit_softcapping")  # Levanter leaves it to its caller
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return self._run(lambda hidden, head, *_: projected(self.shape, hidden, head), tokens, segments)[0]
 
     def _cross_entropy(self, hidden: Array, head: Array, targets: Array) -> Array:
         if not self.shape.fields.get("final_logit_softcapping"):
             return head_losses(hidden, head, targets, 0.0, self.kernels)[1]
-        return -jnp.take_along_axis(jax.nn.log_softmax(self._logits(hidden, head)), targets[..., None], -1)[..., 0]
+        return -jnp.take_along_axis(jax.nn.log_softmax(projected(self.shape, hidden, head)), targets[..., None], -1)[
+            ..., 0
+        ]
 
     def _run[T](self, finish: Callable[..., T], *batch: Array) -> tuple[T, Array]:
         """`finish(hidden, head, objective, rows)` on each device's rows of `batch`, and each row's router loss."""
@@ -131,7 +130,7 @@ class LevanterNetwork(eqx.Module):
             tokens, segments = batch[:2]
             model = _assembled(skeleton_of(self.shape, self.kernels, length), shards, specs, self.kernels)
             with attention_by(self.kernels):
-                hidden, head, auxiliary = _forward(model, tokens, segments)
+                hidden, head, auxiliary = forward(model, tokens, _mask(segments), _positions(segments))
             objective = gather_matrices(own_shards, own_specs, self.kernels.compute_dtype)
             return finish(hidden, head, objective, batch), jnp.full(len(tokens), auxiliary, jnp.float32)
 
@@ -144,10 +143,12 @@ class LevanterNetwork(eqx.Module):
         return on_device(place(weights, specs), self.objective, place(batch, rows))
 
 
-def skeleton_of(shape: LevanterModel, kernels: Kernels | None = None, length: int = 1) -> Any:
-    """Levanter's model without its arrays, set to compute rows of `length` tokens with `kernels`."""
+def skeleton_of(
+    shape: LevanterModel, kernels: Kernels | None = None, length: int = 1, *, is_cached: bool = False
+) -> Any:
+    """Levanter's model without its arrays, set to compute rows of `length` tokens with `kernels`, or with a cache."""
     kernels = kernels or Kernels()
-    flash = uses_flash_attention(shape, kernels)
+    flash = is_cached or uses_flash_attention(shape, kernels)  # a cache takes the place of that kernel
     config = levanter_config(
         shape.family,
         shape.fields,
@@ -184,13 +185,13 @@ class _Gathering(eqx.Module):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         def run(layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
             shards = weights_of(layer)
-            whole = {name: _gathered(shards[name], spec, self.kernels) for name, spec in self.specs}
+            whole = {name: gathered(shards[name], spec, self.kernels) for name, spec in self.specs}
             return with_weights(layer, whole)(*arguments, **options)
 
         return recomputed(run, self.kernels, in_loop=False)(self.layer, arguments, options)
 
 
-def _gathered(shard: Array, spec: PartitionSpec, kernels: Kernels) -> Array:
+def gathered(shard: Array, spec: PartitionSpec, kernels: Kernels) -> Array:
     """A whole weight from its shard. Axes are counted from the last, since one layer of a stack lacks the first."""
     shard = shard.astype(kernels.compute_dtype)
     for from_last, axes in enumerate(reversed(tuple(spec)), start=1):
@@ -202,7 +203,7 @@ def _gathered(shard: Array, spec: PartitionSpec, kernels: Kernels) -> Array:
 def _assembled(model: Any, shards: dict[str, Array], specs: dict[str, PartitionSpec], kernels: Kernels) -> Any:
     """On one device: Levanter's model, with whole weights outside its layers."""
     (path,) = modules_of(model, Stacked, BlockSeq)
-    outside = {name: _gathered(shards[name], specs[name], kernels) for name in shards if not name.startswith(path)}
+    outside = {name: gathered(shards[name], specs[name], kernels) for name in shards if not name.startswith(path)}
     model = with_weights(model, shards | outside)
     layers = modules_of(model, Stacked, BlockSeq)[path]
 
@@ -217,18 +218,27 @@ def _assembled(model: Any, shards: dict[str, Array], specs: dict[str, PartitionS
     return eqx.tree_at(lambda model: modules_of(model, Stacked, BlockSeq)[path], model, layers)
 
 
-def _forward(model: LmHeadModel, tokens: Array, segments: Array) -> tuple[Array, Array, Any]:
+def projected(shape: LevanterModel, hidden: Array, head: Array) -> Array:
+    """The logits, in float32."""
+    logits = jnp.matmul(hidden, head, preferred_element_type=jnp.float32)
+    cap = shape.fields.get("final_logit_softcapping")  # Levanter leaves it to its caller
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def forward(model: LmHeadModel, tokens: Array, mask: AttentionMask, positions: Array) -> tuple[Array, Array, Any]:
     """On one device: the last hidden states, the output head as [width, vocabulary], and the router's losses."""
     rows = ("batch", "position")
-    mask = AttentionMask.causal().with_segment_ids(
-        hax.named(segments, rows), hax.named(segments, ("batch", "key_position"))
-    )
-    positions = hax.named(_positions(segments), rows)
     # What Mixtral logs would call back to the host at every update.
     with without_axis_mapping(), current_tracker(NoopTracker()), defer_tracker_for_jit():
-        hidden, auxiliary = split_activations(model.activations(hax.named(tokens, rows), mask, pos_ids=positions))
+        activations = model.activations(hax.named(tokens, rows), mask, pos_ids=hax.named(positions, rows))
+        hidden, auxiliary = split_activations(activations)
         head = model.get_lm_head().rearrange(("embed", "vocab"))
     return hidden.rearrange((*rows, "embed")).array, head.array, getattr(auxiliary, "array", auxiliary)
+
+
+def _mask(segments: Array) -> AttentionMask:
+    by_query, by_key = (hax.named(segments, ("batch", axis)) for axis in ("position", "key_position"))
+    return AttentionMask.causal().with_segment_ids(by_query, by_key)
 
 
 def _positions(segments: Array) -> Array:
