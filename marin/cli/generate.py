@@ -35,7 +35,9 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
 
 def add_model_arguments(parser: argparse.ArgumentParser, metavar: str = "RUN") -> None:
     """What `load_text_model` reads."""
-    parser.add_argument("source", metavar=metavar, help="a run such as local/hero, any other model's name, or a folder")
+    parser.add_argument(
+        "source", metavar=metavar, help="a run such as local/hero, another model's name, a folder, or hf://OWNER/NAME"
+    )
     parser.add_argument("--step", type=int, help="of the run's checkpoint (default: its latest)")
     parser.add_argument("--parts", metavar="FILE.py", help="run this file for the classes of the model's own parts")
 
@@ -84,19 +86,29 @@ def _note(text: str) -> None:
 
 def load_text_model(arguments: argparse.Namespace) -> TextModel:
     """The model that a command names."""
-    from marin.evaluate.exports.loading import CONFIG_FILE, load_folder
+    from marin.evaluate.exports.loading import CONFIG_FILE, hub_folder, load_export
 
     logging.getLogger("levanter").setLevel(logging.ERROR)  # it warns of each weight that a model does without
     source = arguments.source
     if "://" in source or source.startswith(("/", ".", "~")) or os.path.isfile(os.path.join(source, CONFIG_FILE)):
         folder = source
+    elif (on_hub := hub_folder(source)) and not _has_step(arguments):
+        folder = on_hub
     elif not (folder := _folder_named(store := open_store(arguments), source)):
         return _load_run(store, arguments)
     if arguments.step is not None:
         raise MarinError(
             "An export holds one checkpoint, and so does an average or an open model. Drop --step, or name the run."
         )
-    return load_folder(folder, parts=_classes_in(arguments.parts))
+    return load_export(folder, parts=_classes_in(arguments.parts))
+
+
+def _has_step(arguments: argparse.Namespace) -> bool:
+    """Whether the store has anything of that name, which then comes before the hub's model."""
+    from marin.executor import Store
+
+    store = Store(arguments.prefix)
+    return bool(store.storage.names(f"{store.prefix}/{arguments.source}"))
 
 
 def _folder_named(store: Store, name: str) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from marin import Context, ExecutorStep, Input, unhashed
 from marin.basics.stored import read_stored, write_stored
 from marin.data import read_tokenizer
+from marin.data.tokens.settings import stop_ids
 from marin.data.tokens.tokenizer import corrected_for_special_tokens, load_tokenizer
 from marin.errors import MarinError
 from marin.evaluate.config import Sample, Sampling
@@ -75,7 +76,9 @@ def write_samples(config: SampleConfig, ctx: Context) -> None:
     with join_ranks(config.operation, ctx), model_mesh(config.model, config.operation) as mesh:
         kernels = sound_kernels(config.model, config.operation.kernels, ctx)
         network = load_model(config.model, kernels, config.checkpoint.path, mesh)
-        model = TextModel(network, mesh, tokenizer, markers.bos_id, markers.eos_id)
+        model = TextModel(
+            network, mesh, tokenizer, markers.bos_id, markers.eos_id, end_ids=stop_ids(config.tokenizer.path)
+        )
         requests = model.requests(config.prompts, **asdict(config.sampling))
         if long := sum(len(request.prompt) > model.context for request in requests):
             ctx.warn(f"{long} of the prompts exceed the context of {model.context} tokens. The model saw their ends.")

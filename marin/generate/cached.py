@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from marin.basics.machine import free_memory
+from marin.errors import MarinError
 from marin.generate.choosing import Rated, rate
 from marin.generate.full_passes import on_devices
 from marin.model.cache import LayerCache, Pieces, Room, forked
@@ -124,11 +126,23 @@ class Cache:
     def _run(self, weights: Weights, tokens: np.ndarray, pieces: Pieces) -> Array:
         (ends, layers), stages, room = weights.by_stage, self._stages, self._room
         if not self._entries:
-            self._entries = [empty_entries(stages, *each, room) for each in zip(self._kinds, layers, strict=True)]
+            self._entries = self._allocated(layers)
         x, places = _embed(stages, room, ends, on_devices(np.column_stack([*pieces, tokens])))
         for number, (kind, layer) in enumerate(zip(self._kinds, layers, strict=True)):
             x, self._entries[number] = run_layer(stages, kind, room, layer, x, places, self._entries[number])
         return x
+
+    def _allocated(self, layers: list[Any]) -> list[Any]:
+        stages, room, pairs = self._stages, self._room, list(zip(self._kinds, layers, strict=True))
+        shapes = {kind: empty_entries.eval_shape(stages, kind, layer, room) for kind, layer in dict(pairs).items()}
+        needed = sum(each.size * each.dtype.itemsize for kind in self._kinds for each in jax.tree.leaves(shapes[kind]))
+        # A GPU refuses what it cannot hold, where a host would end the process without a word.
+        if jax.default_backend() == "cpu" and needed / jax.process_count() > (free := free_memory()):
+            raise MarinError(
+                f"A cache of {room.slots * self._devices} sequences of {room.length:,} tokens takes "
+                f"{needed / 1e9:,.1f} GB, and this machine has {free / 1e9:,.1f} free. Ask for fewer or shorter ones."
+            )
+        return [empty_entries(stages, kind, layer, room) for kind, layer in pairs]
 
 
 def _on_each_device(function: Any, weights: Any, specs: Any, *rows: Any) -> Any:

@@ -38,7 +38,7 @@ class Sampler:
 
     def __init__(
         self,
-        weights: Weights,
+        network: Network | Weights,
         mesh: Mesh,
         tokenizer: Tokenizer,
         end_ids: Collection[int],
@@ -46,6 +46,7 @@ class Sampler:
         slots: int | None = None,
         length: int | None = None,
     ) -> None:
+        weights = network if isinstance(network, Weights) else Weights(network)
         shape = weights.network.shape
         self.context: int = shape.context
         self._room = room_for(shape, math.ceil(slots / mesh.size) if slots else _SLOTS_PER_DEVICE, length)
@@ -59,6 +60,11 @@ class Sampler:
                 check_decoding(shape, self._room)
         self._queue = deque[Draft]()
         self._seated: dict[int, Draft] = {}  # by slot
+
+    @property
+    def has_cache(self) -> bool:
+        """False if one of the model's own parts has no `decode`. Each token then takes a full pass."""
+        return self._cache is not None
 
     @property
     def busy(self) -> bool:
@@ -167,7 +173,7 @@ class Sampler:
 
     def _is_cached(self, length: int) -> bool:
         """Beyond the context a sequence's window slides, which changes all that the cache holds of it."""
-        return self._cache is not None and length <= self.context
+        return self.has_cache and length <= self.context
 
     def _require_idle(self) -> None:
         if self.busy:

@@ -83,7 +83,10 @@ class LayerCache:
             keys, values = (heads.reshape(-1, page, *heads.shape[2:])[at].swapaxes(1, 2) for heads in kept)
             scores = jnp.matmul(queries, keys.mT, preferred_element_type=jnp.float32)
             scores = cap * jnp.tanh(scores / cap) if cap else scores
-            distance = own_positions - ((first_page + number) * page + jnp.arange(page))[:, None, None]
+            key_positions = ((first_page + number) * page + jnp.arange(page))[:, None, None]
+            # What the slot's last sequence left behind gets no weight, but it might not be finite.
+            values = jnp.where(key_positions.mT < self._pieces.end[..., None, None], values, 0)
+            distance = own_positions - key_positions
             visible = (distance >= 0) & (distance < window)
             now_highest = jnp.maximum(highest, jnp.where(visible, scores, _UNSEEN).max(axis=-1, keepdims=True))
             weights, faded = jnp.where(visible, jnp.exp(scores - now_highest), 0), jnp.exp(highest - now_highest)

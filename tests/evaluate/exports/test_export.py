@@ -237,7 +237,7 @@ def replaced(old, new):
     ("file", "change", "message"),
     [
         ("config.json", replaced(b'"format": 1', b'"format": 2'), "format 2.*Upgrade"),
-        ("config.json", replaced(b'"marin": {', b'"other": {'), "not exported by Marin"),
+        ("config.json", replaced(b'"marin": {', b'"other": {'), "config.json of .* is damaged"),
         ("config.json", lambda content: content[:100], "config.json is damaged"),
         ("config.json", replaced(b'"layers": 2', b'"layers": 3'), r"the tensor blocks\.2\..* is missing"),
         ("config.json", replaced(b'"shared_experts": 1', b'"shared_experts": 0'), "its model has no place"),

@@ -1,6 +1,6 @@
 import pytest
 
-from marin.evaluate.exports.loading import load_folder
+from marin.evaluate.exports.loading import load_export
 from tests.generate.serving.served import serving, write_chat_model
 
 
@@ -11,7 +11,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(folder):
-    return load_folder(str(folder))
+    return load_export(str(folder))
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,23 @@
+"""The cache under each of Levanter's families."""
+
+import pytest
+
+from marin.generate.requests import Request
+from tests.generate.toys import VOCABULARY, gap_to_a_full_pass, random_ids, text_model
+from tests.model.levanter.test_levanter_models import FAMILIES, small
+
+pytestmark = pytest.mark.slow
+
+# GPT-2 learns its positions, Mixtral drops them and has experts, and OLMo 3's layers differ in their windows.
+UNUSUAL = ("gpt2", "mixtral", "olmo3")
+CHANGES = {"gpt2": dict(scale_attn_by_inverse_layer_idx=True), "gemma2": dict(attn_logit_softcapping=2.0)}
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[] if name in UNUSUAL else pytest.mark.optional) for name in FAMILIES]
+)
+def test_the_cache_gives_a_full_passs_logits(family):
+    model = text_model(small(family, vocab_size=VOCABULARY, **CHANGES.get(family, {})))
+    requests = [Request(random_ids(1, seed), max_tokens=16, top_logprobs=20, end_ids=(), seed=seed) for seed in (0, 1)]
+    for completion in model.sampler(slots=2).run(requests):
+        assert gap_to_a_full_pass(model, completion) < 1e-4
