@@ -9,6 +9,7 @@ from data_browser.states import LaunchState, entry_of, result_of
 from data_browser.store import UNREADABLE, ConfinedStore, NotFound, why_unreadable
 from data_browser.visit import Shown, Visit
 from marin import MarinError
+from marin.drawing.vega import Spec
 from marin.executor import Launch
 from marin.executor.upkeep.catalog import label_of
 from marin.report import charts
@@ -142,7 +143,20 @@ def _judged(subject: LaunchedRun, run: Run | None, forecast: Forecast | None) ->
         if verdict and any(at.forecast for at in verdict.checkpoints):
             drawn["gap"] = with_events(with_tooltips(charts.gap_chart(forecast, verdict, boundary)), marks)
     caveats = verdict.caveats if verdict else forecast.fit.caveats if forecast else []
-    return {"verdict": verdict, "caveats": caveats, "no_verdict": no_verdict, "events": events, "charts": drawn}
+    shown = {"verdict": verdict, "caveats": caveats, "no_verdict": no_verdict, "events": events, "charts": drawn}
+    return shown | {"figure_charts": _figure_charts(run) if run else {}}
+
+
+def _figure_charts(run: Run) -> dict[str, Spec]:
+    """A chart for each further figure of a run, such as the margin of `dpo`: of its batches, and held out."""
+    lines: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for series, rows in (("Batches", run.metrics), ("Held out", filter(None, [run.initial, *run.evaluations]))):
+        for row in rows:
+            for name, value in row.figures.items():
+                if value is not None:
+                    title = name.replace("_", " ").capitalize().replace("Kl", "KL")
+                    lines.setdefault(title, {}).setdefault(series, []).append((row.tokens, value))
+    return {title: lines_chart(each, "tokens", title) for title, each in lines.items()}
 
 
 def _progress_at(run: Run, step: int) -> float:

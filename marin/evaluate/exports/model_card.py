@@ -24,11 +24,14 @@ from marin.evaluate.exports.pytorch import MODEL_FILE
 from marin.evaluate.scores import Scores
 from marin.executor.config.differences import config_differences
 from marin.model import LevanterModel
+from marin.posttrain.reading import ReadSamplesConfig
 from marin.scaling.results import Forecast, error_text, forecast_error
 from marin.scaling.verdict import judge_run
 from marin.train import Run
 from marin.train.config import trained_legs
 from marin.train.run_records import RecordedLeg, Reference, RunRecord, checkpoint_in_words, own_parts
+from marin.train.tuning.lineage import Stage, stages_before
+from marin.train.tuning.spec import TITLES
 
 type Loader = Literal["transformers", "remote code", "marin"]  # the least that it takes to load an export
 
@@ -47,16 +50,17 @@ class _Phase:
 
 def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores | None, *, loader: Loader) -> str:
     phases = list(_phases(record, run.step, config.mixtures))
-    origins = {name: _origin(record, row["result"]) for phase in phases for name, row in phase.sources.items()}
+    origins = {name: source_origin(record, row["result"]) for phase in phases for name, row in phase.sources.items()}
     started_from = record.open_model(config.origin)
     data_sets = sorted({data_set for data_set, _ in origins.values() if data_set})
     first = record.first_weights
     is_as_fetched = first and first.get("subpath")  # an average or an export of open models is a whole output
-    start = _start(started_from, None if is_as_fetched else first)
+    start = start_in_words(started_from, None if is_as_fetched else first)
+    stages = stages_before(record.store, record.attempt)
     blocks = [
-        *_heading(config, loader, started_from, data_sets),
-        *_model(record.shape, (run.total_params, run.params), config.dtype, ("Started from", start)),
-        *_use(record.shape, loader),
+        *heading_blocks(config, loader, started_from, data_sets),
+        *model_blocks(record.shape, (run.total_params, run.params), config.dtype, ("Started from", start), stages),
+        *use_blocks(record.shape, loader),
         *_training(record, run, phases),
         *_data([phase for phase in phases if phase.leg.kind != "ramp"], origins),
         *outcome_blocks(run, record.forecast_step()),
@@ -65,22 +69,24 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     return "\n\n".join(blocks) + "\n"
 
 
-def card_without_run(config: ExportConfig, shape: dict[str, Any], scores: Scores | None, *, loader: Loader) -> str:
+def card_without_run(
+    config: ExportConfig, shape: dict[str, Any], stages: Sequence[Stage], scores: Scores | None, *, loader: Loader
+) -> str:
     """The card of an average, of an open model or of another export. No one run's records describe it."""
     assert config.model is not None
     started_from = read_stored(config.origin.path) if config.origin else None
     params = config.model.total_params, config.model.active_params
     blocks = [
-        *_heading(config, loader, started_from, []),
-        *_model(shape, params, config.dtype, ("Made from", config.about or "")),
-        *([_text(f"It descends from this model: {_start(started_from, None)}.")] if started_from else []),
-        *_use(shape, loader),
+        *heading_blocks(config, loader, started_from, []),
+        *model_blocks(shape, params, config.dtype, ("Made from", config.about or ""), stages),
+        *([_text(f"It descends from this model: {start_in_words(started_from, None)}.")] if started_from else []),
+        *use_blocks(shape, loader, chats=bool(stages)),
         *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def _heading(
+def heading_blocks(
     config: ExportConfig, loader: Loader, started_from: dict[str, Any] | None, data_sets: list[str]
 ) -> Iterator[str]:
     front_matter = {
@@ -95,7 +101,7 @@ def _heading(
     yield f"# {_text(config.title)}"
 
 
-def _start(open_model: dict[str, Any] | None, own_model: Reference | None) -> str:
+def start_in_words(open_model: dict[str, Any] | None, own_model: Reference | None) -> str:
     """What a run started from. A model of Marin's may itself descend from an open one."""
     names = [checkpoint_in_words(own_model["step"], own_model.get("part"))] if own_model else []
     if open_model:
@@ -120,9 +126,15 @@ def _phases(record: RunRecord, step: int, at_hand: Sequence[Input]) -> Iterator[
         yield _Phase(leg, _PHASES[leg.kind], stop, mixture, sources)
 
 
-def _model(model: dict[str, Any], params: tuple[int, int], dtype: str, origin: tuple[str, str]) -> Iterator[str]:
-    """`params` are the total and the active ones, and `origin` is the table's last row."""
-    yield "A base model, trained with Marin. It continues text; Marin has not tuned it to be helpful or safe."
+def model_blocks(
+    model: dict[str, Any], params: tuple[int, int], dtype: str, origin: tuple[str, str], stages: Sequence[Stage]
+) -> Iterator[str]:
+    """`params` are the total and the active ones, `origin` is the table's last row, and `stages` its post-training."""
+    if stages:
+        kinds = ", then ".join(TITLES[kind].lower() for kind, _ in itertools.groupby(stage.kind for stage in stages))
+        yield f"A model with post-training by Marin: {kinds}. It is only as helpful and safe as its data has made it."
+    else:
+        yield "A base model, trained with Marin. It continues text; Marin has not tuned it to be helpful or safe."
     if model["$class"] == LevanterModel.__name__:
         kind = f"Levanter's {model['family']}"
     else:
@@ -140,15 +152,18 @@ def _model(model: dict[str, Any], params: tuple[int, int], dtype: str, origin: t
         ("Weights", dtype),
         origin,
     ]
-    yield _table(("Model", ""), rows)
+    yield card_table(("Model", ""), rows)
 
 
-def _use(model: dict[str, Any], loader: Loader) -> Iterator[str]:
+def use_blocks(model: dict[str, Any], loader: Loader, chats: bool = False) -> Iterator[str]:
     yield "## Use"
     yield "In this folder:"
+    if chats:
+        yield f"```sh\nmarin chat .{' --parts FILE.py' if own_parts(model) else ''}\n```"
     if loader != "marin":
+        prompt = '[{"role": "user", "content": "Hello!"}]' if chats else '"The"'
         trust = ", trust_remote_code=True" if loader == "remote code" else ""
-        call = f'print(pipeline("text-generation", model="."{trust})("The"))'
+        call = f'print(pipeline("text-generation", model="."{trust})({prompt}))'
         yield f"```python\nfrom transformers import pipeline\n\n{call}\n```"
     if loader == "remote code":
         yield f"That runs `{MODEL_FILE}`, which is here to be read. Marin itself runs no code from this folder:"
@@ -179,7 +194,7 @@ def _training(record: RunRecord, run: Run, phases: Sequence[_Phase]) -> Iterator
         )
         for phase in phases
     ]
-    yield _table(("Phase", "Updates", "Batch x context", "Tokens"), rows)
+    yield card_table(("Phase", "Updates", "Batch x context", "Tokens"), rows)
     for parent, child in itertools.pairwise(reversed(record.ancestry())):
         if changes := _fork_changes(parent, child):
             yield _text(f"It was forked after update {child.config['start_step']:,}: {changes}.")
@@ -215,19 +230,19 @@ def _data(phases: Sequence[_Phase], origins: dict[str, tuple[str | None, str]]) 
             name,
             origin,
             quantity(sizes[name]),
-            *(_percent(phase.sources[name]["share"] if name in phase.sources else 0) for phase in phases),
+            *(percent(phase.sources[name]["share"] if name in phase.sources else 0) for phase in phases),
         )
         for name, (_, origin) in sorted(origins.items())
     ]
     yield "Each source's size after curation, and its share of each phase's tokens."
-    yield _table(("Source", "From", "Tokens", *(phase.title for phase in phases)), rows)
+    yield card_table(("Source", "From", "Tokens", *(phase.title for phase in phases)), rows)
     for phase in phases:
         if any("=" in row["name"] for row in phase.mixture["weights"]):
-            weights = "; ".join(f"{row['name']} has {_percent(row['realised'])}" for row in phase.mixture["weights"])
+            weights = "; ".join(f"{row['name']} has {percent(row['realised'])}" for row in phase.mixture["weights"])
             yield _text(f"{phase.title} weighs documents by topic or quality: {weights}.")
 
 
-def _origin(record: RunRecord, reference: Reference) -> tuple[str | None, str]:
+def source_origin(record: RunRecord, reference: Reference) -> tuple[str | None, str]:
     """The hub's data set that a source was read from, if any, and the card's words for it. No path or URL is given."""
     each: Reference | None = reference
     changed = ""
@@ -237,7 +252,7 @@ def _origin(record: RunRecord, reference: Reference) -> tuple[str | None, str]:
         kind = config.get("$class") if isinstance(config, dict) else None
         if kind == SnapshotConfig.__name__:
             return None, f"Text of installed Python packages{changed}"
-        if kind == ReadConfig.__name__:
+        if kind in (ReadConfig.__name__, ReadSamplesConfig.__name__):
             changed = ", transformed" if "transform" in config else changed
             if (each := start.inputs["files"]).get("url"):
                 match = _HUB_DATA_SET.match(each["url"])
@@ -272,7 +287,7 @@ def outcome_blocks(run: Run, since: int) -> Iterator[str]:
         yield f"This checkpoint is from update {run.step:,} of {run.total_steps:,}, so it is not the run's outcome."
         rows += [(f"Loss after update {latest.step:,}", f"{latest.loss:.4f}") for latest in run.evaluations[-1:]]
     if rows:
-        yield _table(("Held-out loss", "Nats a token"), rows)
+        yield card_table(("Held-out loss", "Nats a token"), rows)
     if run.forecast:
         yield from _verdict(run, run.forecast)
 
@@ -306,7 +321,7 @@ def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) ->
         for name, each in _with_unseen(scores.sets)
     ]
     if sets:
-        yield _table(("Text", "Loss", "Bits per byte", "Documents"), sets)
+        yield card_table(("Text", "Loss", "Bits per byte", "Documents"), sets)
     if lossy := [name for name, each in scores.sets.items() if each.lossy]:
         yield _text(f"The tokenizer loses some of the text of {', '.join(lossy)}, which flatters the bits per byte.")
     tasks = [
@@ -322,7 +337,7 @@ def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) ->
         for name, each in _with_unseen(scores.tasks)
     ]
     if tasks:
-        yield _table(("Task", "Accuracy", "Normalised", "Chance", "Bits per byte", "Shots", "Items"), tasks)
+        yield card_table(("Task", "Accuracy", "Normalised", "Chance", "Bits per byte", "Shots", "Items"), tasks)
     for name, each in scores.tasks.items():
         if each.first_prompt is not None:
             shape = f", whose shape is {each.shape}" if each.shape else ""
@@ -352,7 +367,7 @@ def _seen(overlapping: int | None, total: int) -> str:
     return f"{total:,}" + ("" if overlapping is None else f", of which {overlapping:,} overlap the training data")
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
@@ -360,6 +375,6 @@ def _text(text: str) -> str:
     return markdown_escaped(printable(text).replace("\n", " "))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def card_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(map(_text, row))} |" for row in (header, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])

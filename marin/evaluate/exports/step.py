@@ -92,7 +92,9 @@ def _lacks_definition(stored: StoredResult) -> bool:
 @corrected("verdict", "a model card left out the verdict and its caveats", affects=_follows_a_forecast)
 def write_export(config: ExportConfig, ctx: Context) -> None:
     from marin.evaluate.exports.model_card import Loader, card_without_run, model_card
+    from marin.evaluate.exports.tuned_card import tuned_card
     from marin.train.history import read_history
+    from marin.train.tuning.lineage import stages_before
     from marin.train.weights.folder import write_description, write_weights
     from marin.train.weights.stored import StoredWeights, arrays_of, model_arrays
     from marin.train.weights.tokenizer_files import warn_unless_whole
@@ -117,9 +119,11 @@ def write_export(config: ExportConfig, ctx: Context) -> None:
     if settings["model_type"] == OWN_LAYOUT:
         loader = "remote code" if "auto_map" in settings else "marin"
     if record:
-        card = model_card(config, record, read_history(folder), scores, loader=loader)
+        card_of = tuned_card if record.method else model_card
+        card = card_of(config, record, read_history(folder), scores, loader=loader)
     else:
-        card = card_without_run(config, shape, scores, loader=loader)
+        stages = stages_before(ctx.store, find(ctx.store, str(folder)).attempts[-1])
+        card = card_without_run(config, shape, stages, scores, loader=loader)
     (ctx.output / CARD_FILE).write_bytes(card.encode())
     write_weights([source], tensors, config.shard_megabytes * MEGABYTE, ctx)
 

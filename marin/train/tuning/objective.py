@@ -6,7 +6,7 @@ Each sequence in a row has a segment of its own, and padding has the segment -1.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def on_devices(batch: HostBatch) -> Batch:
     return {name: jax.make_array_from_callback(rows.shape, by_row, rows.__getitem__) for name, rows in batch.items()}
 
 
-def scored(model: Network, batch: HostBatch) -> np.ndarray:
+def scored(model: Network, batch: HostBatch, progress: Callable[[float], None] | None = None) -> np.ndarray:
     """`log_probs` of any number of rows, without gradients. Every rank gives all rows, and gets all results."""
     (rows, width), devices = batch["tokens"].shape, jax.sharding.get_mesh().size
     at_once = devices * min(rows_per_device(width - 1), -(-rows // devices))
@@ -65,10 +65,12 @@ def scored(model: Network, batch: HostBatch) -> np.ndarray:
         name: np.pad(batch[name], [(0, -rows % at_once), (0, 0)], constant_values=PADDING if name == "segments" else 0)
         for name in SCORED
     }
-    results = [
-        np.asarray(scoring(model, on_devices({name: each[first : first + at_once] for name, each in padded.items()})))
-        for first in range(0, rows, at_once)
-    ]
+    results = []
+    for first in range(0, rows, at_once):
+        if progress:
+            progress(first / rows)
+        piece = on_devices({name: each[first : first + at_once] for name, each in padded.items()})
+        results.append(np.asarray(scoring(model, piece)))
     return np.concatenate(results)[:rows].astype(np.float64)
 
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from upath import UPath
 
 TITLES = {"sft": "Supervised fine-tuning", "dpo": "Preference tuning", "rl": "Reinforcement learning"}
+DATA_FILE = "data.json"  # one of a feed's files: what it had of each source, for the model card
+NOT_HELD_OUT = "training data"  # the name of the evaluated set when nothing is held out
 EVALUATIONS = 5  # after the one before the first update
 
 
