@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec
 
 from marin.model.balancing import Totals
 from marin.model.network import Network
-from marin.model.sharding import BATCH
+from marin.model.sharding import BATCH, place
 from marin.posttrain.examples import Example
 from marin.posttrain.packing import laid_out, pack
-from marin.train.tuning.objective import TuningObjective, log_probs, scored
+from marin.train.tuning.objective import SCORED, TuningObjective, log_probs, scored
 from marin.train.update import Batch
 
 # Log-probabilities that differ by less than this, in nats, differ by rounding. Such a pair counts as half right.
@@ -54,12 +54,12 @@ class PreferenceObjective(TuningObjective):
 
     def loss(self, model: Network, batch: Batch) -> tuple[Array, Totals]:
         pairs, _, width = batch["tokens"].shape
-
-        def reshaped(rows: Array, *shape: int) -> Array:
-            return jax.lax.reshape(rows, shape, out_sharding=PartitionSpec(BATCH))
-
-        each, routing = log_probs(model, {name: reshaped(rows, 2 * pairs, width) for name, rows in batch.items()})
-        gains = reshaped(each.sum(axis=1), pairs, 2) - batch["reference"][:, :, 0]
+        shape, by_row = (2 * pairs, width), PartitionSpec(BATCH)
+        each, routing = log_probs(
+            model, {name: jax.lax.reshape(batch[name], shape, out_sharding=by_row) for name in SCORED}
+        )
+        answers, reference = place((each.sum(axis=1), batch["reference"][:, :, 0]), PartitionSpec())
+        gains = answers.reshape(pairs, 2) - reference
         sums = {name: jnp.sum(values) for name, values in pair_figures(gains, self.beta, jnp).items()}
         totals = Totals(jnp.float32(pairs), sums.pop("loss"), routing, own_sums=sums)
         return totals.cross_entropy, totals

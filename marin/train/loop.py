@@ -165,7 +165,9 @@ def _history(config: TrainConfig, ctx: Context, origin: UPath | None) -> Run:
         run.metrics, run.speeds, run.initial = earlier.metrics, earlier.speeds, earlier.initial
         run.evaluations = [dataclasses.replace(row, progress=row.tokens / total_tokens) for row in earlier.evaluations]
         # A longer context lowers the loss by itself, which would flatter the run against the forecast.
-        as_forecast = earlier.total_tokens == total_tokens and model.context == config.legs[0].context
+        as_forecast = earlier.total_tokens == total_tokens and all(
+            leg.context == model.context for leg in config.legs[:1]
+        )
         if run.forecast is None and as_forecast and not isinstance(config.schedule, Cooling):
             run.forecast = earlier.forecast
     return run

@@ -60,7 +60,8 @@ class Home:
         return self.result(export(f"exports/{name}", model)).path
 
     def tensors(self, name, model):
-        return load_file(self.exported(name, model) / "model.safetensors")
+        (file,) = self.exported(name, model).glob("*.safetensors")
+        return load_file(file)
 
     def command(self, capfd, *words):
         capfd.readouterr()

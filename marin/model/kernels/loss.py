@@ -35,6 +35,7 @@ def where_trained(score: Score, hidden: Array, head: Array, targets: Array, trai
     """`score` where `trained` is set, and 0 elsewhere. No logits are computed for most of the other tokens.
 
     The trained tokens are moved to the front, and a loop takes chunks until it has passed the last of them.
+    `score` must be a plain function: JAX would take a network's method for an argument that holds its weights.
     """
     tokens = targets.size
     size = min(tokens, max(_LEAST_CHUNK, -(-tokens // _CHUNKS)))
@@ -70,7 +71,7 @@ _in_chunks.defvjp(lambda score, *arrays: (_in_chunks(score, *arrays), arrays), _
 
 
 def _taken(values: Array, places: Array) -> Array:
-    return values.at[places].get(mode="fill", fill_value=0)
+    return jnp.take(values, places, axis=0, mode="fill", fill_value=0)
 
 
 def _plain(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:

@@ -101,7 +101,7 @@ class LevanterNetwork(eqx.Module):
         """For post-training: `token_losses` where `trained` is set and 0 elsewhere. No router loss is added."""
 
         def finish(hidden: Array, head: Array, own: Any, rows: Rows) -> Array:
-            return where_trained(self._cross_entropy, hidden, head, *rows[2:])
+            return where_trained(lambda *arrays: self._cross_entropy(*arrays), hidden, head, *rows[2:])
 
         return self._run(finish, tokens, segments, targets, trained)[0], None
 
