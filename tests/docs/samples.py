@@ -2,6 +2,8 @@
 
 import json
 
+from tests.data.tokens.chat_tokenizers import turns, write_tokenizer
+from tests.model.open_folders import write_model
 from tests.train.tiny import write_data
 
 RUNGS = {"small": (60e6, 1.2e9), "medium": (160e6, 3.2e9), "large": (480e6, 9.6e9)}
@@ -14,6 +16,9 @@ def write_samples(folder):
         (folder / f"{name}.jsonl").write_text((folder / "prose.jsonl").read_text())
     item = {"question": "What forecasts?", "choices": {"text": ["a ladder", "a rung"], "label": ["A", "B"]}}
     (folder / "arc_easy.jsonl").write_text(json.dumps(item | {"answerKey": "A"}))
+    write_tokenizer(write_model(folder / "instruct", "llama"))
+    (folder / "chats.jsonl").write_text(json.dumps({"messages": turns("Hi!", "Ahoy!")}))
+    (folder / "pairs.jsonl").write_text(json.dumps({"prompt": "Hi!", "chosen": "Ahoy!", "rejected": "Hello."}))
     (folder / "notes.txt").write_text("the ladder forecasts the hero")
 
     def table(name, heading, rows):

@@ -27,6 +27,9 @@ ONLY_PARSED = {
     "marin serve local/export": "it serves until it is stopped; tests/generate/serving drives it",
     "marin serve local/export --truncate": "it serves until it is stopped",
     "marin chat local/export": "it waits for the reader; tests/generate/serving talks to it",
+    "python tune.py": "the page's script is planned; an optional test of tests/posttrain trains that model",
+    "marin batch chat/sft 1": "needs the run of tune.py",
+    "marin chat chat/export": "needs the run of tune.py",
     "marin browse --prefix gs://my-bucket/marin": "needs a bucket",
     "marin publish gs://my-site/voyage --prefix gs://my-bucket/marin": "needs a bucket",
     "python experiments/hero_535b.py --beside openai-community/gpt2": "needs a hub",
@@ -76,7 +79,7 @@ def test_the_examples_run(page, reader):
         assert load_data_file("example.yaml").sources
     if page.script:
         (script := reader / f"{page.path.stem}_md.py").write_text(at_smoke(page.script))
-        run_script(script, ["--backend", "inline"])
+        run_script(script, ["--dry_run"] if page.name == "post-training.md" else ["--backend", "inline"])
     for command in page.commands:
         print("$", command)
         if command in ONLY_PARSED:
@@ -92,13 +95,14 @@ def test_every_exception_is_still_in_the_manual():
 
 
 def at_smoke(text):
+    text = text.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', '"./instruct"')
     return re.sub(r"\b(local|full)/", "smoke/", text).replace('scale="local"', 'scale="smoke"')
 
 
 def parse(program, first, *words):
     if program == "marin":
         parse_flags(cli._parser(first), [first, *words])
-    else:
+    elif words:
         parse_options(main._parser(), options_type(runpy.run_path(str(ROOT / first))["build"]), words)
 
 
