@@ -6,6 +6,7 @@ from marin.data.mixing.mixture import Mixture, mix, read_epochs, read_mixture
 from marin.data.reading.step import read
 from marin.data.spec import DataSpec, Source, Task, default_data
 from marin.data.stored.shards import read_stats
+from marin.data.tasks.generation import Generation
 from marin.data.tasks.template import Template
 from marin.data.tokens.step import tokenize
 from marin.data.tokens.tokenizer import TokenizerInfo, read_tokenizer
@@ -14,6 +15,7 @@ from marin.data.topics.census import composition, read_composition
 __all__ = [
     "Corpus",
     "DataSpec",
+    "Generation",
     "Mixture",
     "Source",
     "Task",

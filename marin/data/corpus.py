@@ -10,7 +10,7 @@ from marin.data.curation.overlap import find_overlap
 from marin.data.curation.step import curate, screen
 from marin.data.reading.step import read
 from marin.data.spec import PHASES, DataSpec, InstalledText, Source, Task, check_corpus_name, holds_out, sources_of
-from marin.data.tasks.eval_sets import EvalSet, eval_set
+from marin.data.tasks.eval_sets import EvalSet, eval_set, task_set
 from marin.data.tasks.step import prompts, read_task
 from marin.data.tokens.step import tokenize, tokenize_evaluation
 from marin.data.tokens.tokenizer import existing_tokenizer, is_folder, train_tokenizer
@@ -156,7 +156,7 @@ def _declare(spec: DataSpec, vocab_size: int, topics: int, tokenizer: Input | No
                     if lender
                     else prompts(f"data/{group}/{name}", task, items[name]).output
                 )
-                extra_eval[name] = EvalSet(worded, is_task=True, overlap=overlap.get(name))
+                extra_eval[name] = task_set(task, worded, overlap.get(name))
     return Corpus(
         spec=spec,
         tokenizer=tokenizer,

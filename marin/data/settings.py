@@ -25,6 +25,12 @@ def is_path(value: Any) -> bool:
     return isinstance(value, os.PathLike) or hasattr(value, "storage_options")
 
 
+def require_range(name: str, value: float | None, low: float, high: float = float("inf")) -> None:
+    if value is not None and not low <= value <= high:
+        bounds = f"at least {low:,}" if high == float("inf") else f"between {low:,} and {high:,}"
+        raise MarinError(f"`{name}` is {value}, and must be {bounds}.")
+
+
 def refuse_step(value: Any, where: str) -> None:
     if isinstance(value, ExecutorStep):
         raise MarinError(f"`{where}` is the step {value.name}. To read what it writes, pass `step.output`.")
@@ -74,7 +80,7 @@ def _single_values(owner: Any) -> dict[str, tuple[type, Any]]:
 
 def converted(value: Any, kind: type, where: str) -> Any:
     refuse_step(value, where)
-    if isinstance(value, Input) and where.rpartition(".")[2] == "url":
+    if isinstance(value, Input) and where.rpartition(".")[2] in ("url", "examples"):
         return value
     if isinstance(value, Mapping | list | tuple | set) or value is None:
         hint = " In YAML, put text that starts with `[` or `{` in quotes." if kind is str else ""

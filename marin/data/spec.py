@@ -19,9 +19,12 @@ from marin.data.settings import (
     converted_settings,
     is_path,
     refuse_step,
+    require_range,
 )
+from marin.data.tasks.answers import GSM8K
+from marin.data.tasks.generation import Generation
 from marin.data.tasks.shapes import AUTO, HARNESS, check_shape
-from marin.data.tasks.template import Template
+from marin.data.tasks.template import INCOMPLETE, Template
 from marin.errors import MarinError
 from marin.markers import added
 
@@ -34,19 +37,13 @@ MAX_TOPICS = 1000
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _SHARED_FOLDERS = ("corpus", "eval", "extra_eval")  # in data/, beside the sources and the named corpora
 _TRAINING_SETTINGS = ("midtrain_only", "curate", "score_field")
-_TASK_SETTINGS = ("task", "template", "shots", "examples", "letters", "seed")
+_TASK_SETTINGS = ("task", "template", "shots", "examples", "letters", "seed", "generate")
 _FILE_SETTINGS = ("url", "format", "encoding")
 
 type Classifier = Callable[[list[str]], Sequence[float]]
 type Transform = Callable[[Any], str | Mapping[str, Any] | None]
 type Weights = Mapping[str, float] | Input
 type Embedder = Callable[[list[str]], Any]
-
-
-def require_range(name: str, value: float | None, low: float, high: float = float("inf")) -> None:
-    if value is not None and not low <= value <= high:
-        bounds = f"at least {low:,}" if high == float("inf") else f"between {low:,} and {high:,}"
-        raise MarinError(f"`{name}` is {value}, and must be {bounds}.")
 
 
 def check_set_name(name: str) -> None:
@@ -88,8 +85,6 @@ class Source:
 
     def __post_init__(self) -> None:
         _check_files(self, FORMATS, "`format`")
-        if isinstance(self.url, Input) and self.pin is not None:
-            raise MarinError(f"{self.url.label} counts by its content, as any step's input does. Remove `pin`.")
         if self.transform is not None and not callable(self.transform):
             raise MarinError(
                 f"`transform` is {repr(self.transform)[:60]}, and must be a function from a record to its text. "
@@ -126,19 +121,20 @@ class ReadConfig:
 
 @dataclass(frozen=True)
 class Task:
-    """Files of multiple-choice or cloze items, and how to ask them."""
+    """Files of multiple-choice, cloze or generative items, and how to ask them. They may be a step's output."""
 
-    url: str | os.PathLike[str]
+    url: str | os.PathLike[str] | Input
     _: KW_ONLY
     shape: str = AUTO  # `task` in a data file
     template: Template | Mapping[str, Any] | None = added(None)  # the wording of a set that has no named shape
     shots: int = 0  # solved examples before each item
-    examples: str | os.PathLike[str] | None = None  # the files that those come from; left out, the task's other items
+    examples: str | os.PathLike[str] | Input | None = None  # the files of those; left out, the task's other items
     letters: bool = False  # list the choices, and score their letters
     seed: int = 0  # of the draw of examples
     format: str | None = None
     pin: str | None = None
     encoding: str | None = added(None)
+    generate: Generation | Mapping[str, Any] | bool | None = added(None)  # has the model write its answers
 
     def __post_init__(self) -> None:
         _check_files(self, TASK_FORMATS, "a task's `format`")
@@ -154,12 +150,28 @@ class Task:
         require_range("shots", self.shots, 0, 1000)
         if self.examples and not self.shots:
             raise MarinError("`examples` are given, but none would be shown. Say how many with `shots`.")
+        generate: Any = self.generate
+        if isinstance(generate, str | bool):  # `generate: true` takes every default
+            generate = {} if converted(generate, bool, "generate") else None
+        is_generative = generate is not None or self.shape == GSM8K
+        object.__setattr__(self, "generate", Generation.of(generate) if is_generative else None)
+        if isinstance(self.template, Template):
+            self._check_template(self.template)
+
+    def _check_template(self, template: Template) -> None:
+        has_own_metric = isinstance(self.generate, Generation) and callable(self.generate.metric)
+        if template.answer is None and not has_own_metric:
+            raise MarinError(INCOMPLETE)
+        if template.answer is None and template.solution is None and self.shots:
+            raise MarinError("solved examples need the template's `answer` or `solution`. Give one, or remove `shots`.")
+        if template.solution is not None and self.generate is None:
+            raise MarinError("a template's `solution` is for a generative task. Set `generate`, or remove it.")
 
 
 def _check_files(origin: Source | Task, formats: tuple[str, ...], format_setting: str) -> None:
-    if isinstance(origin.url, Input) and isinstance(origin, Task):
-        raise MarinError("a task's `url` cannot be a step's output. Run that step first, and give its files' path.")
     convert_fields(origin)
+    if isinstance(origin.url, Input) and origin.pin is not None:
+        raise MarinError(f"{origin.url.label} counts by its content, as any step's input does. Remove `pin`.")
     if not str(origin.url).strip():
         raise MarinError("`url` is empty. Give a file, a folder or a pattern such as web/*.jsonl.gz.")
     if origin.format not in (None, *formats):

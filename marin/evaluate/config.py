@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from marin import Input, added, unhashed
 from marin.data.tasks.eval_sets import EvalSet
+from marin.data.tasks.generation import Writing
 from marin.generate.requests import check_sampling
 from marin.model.levanter.declared import AnyModel
 from marin.train import Operation
@@ -31,6 +32,22 @@ class EvaluateConfig:
     sets: dict[str, EvalSet]
     operation: Operation = unhashed(Operation())
     by_position: bool = added(False)
+    answers: Input | None = added(None)  # what the models wrote for the generative tasks
+
+
+@dataclass(frozen=True)
+class Questions:
+    """A generative task without its extractor and metric, which have no bearing on what a model writes."""
+
+    prompts: Input
+    writing: Writing
+
+
+@dataclass(frozen=True)
+class AnswersConfig:
+    subjects: tuple[Subject, ...]
+    tasks: dict[str, Questions]
+    operation: Operation = unhashed(Operation())
 
 
 @dataclass(frozen=True)

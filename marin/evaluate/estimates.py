@@ -11,6 +11,7 @@ import numpy as np
 
 from marin.evaluate.scores import Mean, PositionLoss, SetScore, TaskScore
 
+ROWS_FILE = "rows.npy"
 DOCUMENT = np.dtype([("nats", "f8"), ("end_nats", "f8"), ("tokens", "i8"), ("bytes", "i8")])
 # One row for each choice, in the order of the items. `likeliest`: each of its tokens was the model's first guess.
 POSITION = np.dtype([("nats", "f8"), ("tokens", "i8")])
@@ -38,6 +39,14 @@ def ratio(strata: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, float
     if any(len(above) < 2 for above, _ in strata):
         return value, None
     return value, math.sqrt(sum(len(above) * np.var(above - value * below, ddof=1) for above, below in strata)) / total
+
+
+def pass_at(k: int, samples: int, right: np.ndarray) -> np.ndarray:
+    """For each item, the chance that k of its samples, drawn without replacement, include one of the `right` ones.
+
+    This is the unbiased estimator of Chen and others (2021), "Evaluating Large Language Models Trained on Code".
+    """
+    return np.array([1 - math.comb(samples - count, k) / math.comb(samples, k) for count in range(samples + 1)])[right]
 
 
 def micro_mean(sets: Sequence[np.ndarray]) -> Mean:

@@ -14,7 +14,7 @@ from marin.data.tasks.step import Prompt, read_prompts
 from marin.data.tokens.encoder import Encoder
 from marin.evaluate.estimates import CHOICE, DOCUMENT, POSITION
 from marin.evaluate.windows import Window, choice_windows, document_windows, pack, shared_start
-from marin.model.network import Network
+from marin.generate.text_model import TextModel
 from marin.train.scoring import first_guesses, rows_per_call, target_losses
 
 
@@ -26,7 +26,7 @@ class Scorer:
     results.
     """
 
-    model: Network
+    model: TextModel
     encoder: Encoder
     context: int
     progress: Callable[[float], None]
@@ -52,7 +52,7 @@ class Scorer:
                 first += len(documents)
 
         for batch in pack(windows(), rows_per_call(self.context), self.context):
-            losses = target_losses(self.model, batch.tokens, batch.segments, batch.targets)
+            losses = target_losses(self.model.network, batch.tokens, batch.segments, batch.targets)
             for window, place in batch.places:
                 found = losses[place]
                 if window.is_last:
@@ -83,7 +83,9 @@ class Scorer:
         for batch in pack(windows(), rows_per_call(self.context), self.context):
             arrays = batch.tokens, batch.segments, batch.targets
             losses, guessed = (
-                first_guesses(self.model, *arrays) if is_cloze else (target_losses(self.model, *arrays), None)
+                first_guesses(self.model.network, *arrays)
+                if is_cloze
+                else (target_losses(self.model.network, *arrays), None)
             )
             for window, place in batch.places:
                 rows["nats"][window.row] += losses[place].sum()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from marin.basics.stored import from_plain, read_stored, write_stored
 from marin.executor.upkeep.named import Prefix, Result, result_file
@@ -53,11 +53,53 @@ class SetScore(Mean):
     by_position: list[PositionLoss] | None = None  # if `evaluate` was asked for it
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over a task's items, and its standard error, which is None for a single item."""
+
+    value: float
+    se: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    """How the answers to a generative task were written and judged. A function goes by its name."""
+
+    samples: int
+    temperature: float
+    max_tokens: int
+    chat: bool  # asked through the model's chat template
+    extract: str | None
+    metric: str
+    is_share: bool  # every score is from 0 to 1, which the user's metric need not be
+    cut_off: int  # answers that reached `max_tokens` or the end of the context
+    unanswered: int  # those in which the extractor found nothing
+    first_text: str  # what the model wrote for the first item
+
+    @property
+    def summary(self) -> str:
+        """The rest of a sentence about the model, for the report and the model card."""
+        answers = "1 answer" if self.samples == 1 else f"{self.samples:,} answers"
+        drawn = f"at temperature {self.temperature:g}" if self.temperature else "greedily"
+        found = f" by the extractor {self.extract} and" if self.extract else " by"
+        remarks = {
+            "were cut off at that length or the context's": self.cut_off,
+            "had nothing to extract": self.unanswered,
+        }
+        counts = ", and ".join(f"{count:,} {remark}" for remark, count in remarks.items() if count)
+        return (
+            f"wrote {answers} to each item, {drawn}{', in its chat template' if self.chat else ''}, of at most "
+            f"{self.max_tokens:,} tokens, judged{found} the metric {self.metric}."
+            + (counts and f" Of these, {counts}.")
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class TaskScore:
     """The scores on a task.
 
     `truncated` counts the items that did not fit the context. `overlapping` and `unseen` mean what they do for a text.
+    A generative task's `accuracy` is its metric's mean, and `metrics` has its further figures, such as pass@4.
     """
 
     accuracy: float
@@ -65,7 +107,7 @@ class TaskScore:
     normalised_accuracy: float
     normalised_accuracy_se: float | None
     chance: float
-    bits_per_byte: float  # of the right answers
+    bits_per_byte: float | None  # of the right answers. A generative task in a chat, or without answers, has none
     items: int
     shots: int
     truncated: int
@@ -75,6 +117,8 @@ class TaskScore:
     shape: str | None = None
     first_prompt: str | None = None
     first_answer: str | None = None
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    written: Written | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +154,12 @@ class Scores:
 
 
 def write_scores(folder: UPath, scores: Mapping[str, Scores]) -> None:
-    write_stored(folder / SCORES_FILE, {"models": {label: asdict(row) for label, row in scores.items()}})
+    def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        # Only generative tasks store these, so the scores of other sets keep their bytes from release to release.
+        return {name: value for name, value in pairs if value or name not in ("metrics", "written")}
+
+    models = {label: asdict(row, dict_factory=fields) for label, row in scores.items()}
+    write_stored(folder / SCORES_FILE, {"models": models})
 
 
 def read_scores(result: Result, *, prefix: Prefix = None) -> dict[str, Scores]:

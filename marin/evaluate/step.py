@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from marin import Context, ExecutorStep, Input, MarinError
+from marin import Context, ExecutorStep, Input, MarinError, Resources
 from marin.basics.numeric import is_count
 from marin.data import Source, Task
 from marin.data.spec import check_set_name
 from marin.data.tasks.eval_sets import EvalSet, eval_set
 from marin.data.tokens.tokenizer import corrected_for_special_tokens
-from marin.evaluate.config import OPEN_CONTEXT, EvaluateConfig, Subject
+from marin.evaluate.config import OPEN_CONTEXT, AnswersConfig, EvaluateConfig, Questions, Subject
 from marin.train import Operation
 from marin.train.config import SLOW_SECONDS
 from marin.train.models import Model, ModelLike, at_context, model_of
@@ -22,6 +22,13 @@ def score_models(config: EvaluateConfig, ctx: Context) -> None:
     from marin.evaluate.scoring import score_all
 
     score_all(config, ctx)
+
+
+def write_answers(config: AnswersConfig, ctx: Context) -> None:
+    ctx.allow(SLOW_SECONDS)
+    from marin.evaluate.answers.writing import write_all
+
+    write_all(config, ctx)
 
 
 def evaluate(
@@ -39,6 +46,8 @@ def evaluate(
     `open_model`. Without `context` each is read at its own. Without `operation` the step uses the machines of the run
     that trains on the most. `by_position` adds each text's loss by the position in the context, and lets `context`
     exceed a model's own, which shows how it fares beyond what it trained on.
+
+    The models write their answers to generative tasks in a step before it, `name`/answers. `read_answers` gives them.
     """
     for what, given, example in (("models", models, '{"hero": run}'), ("sets", sets, "corpus.all_eval")):
         if not isinstance(given, Mapping) or not given or not all(isinstance(key, str) for key in given):
@@ -53,10 +62,17 @@ def evaluate(
         runs = [model.operation for model in handles.values() if not model.is_open]
         operation = max(reversed(runs), key=lambda run: (run.resources.total_gpus, run.devices), default=Operation())
     declared = {key: eval_set(f"{name}/{key}", given) for key, given in sets.items()}
-    config = EvaluateConfig(subjects, declared, operation, by_position)
-    return ExecutorStep(
-        name, score_models, config, resources=operation.resources, version="2", watchdog=operation.watchdog_seconds
-    )
+    generative = {key: Questions(given.data, given.writing) for key, given in declared.items() if given.writing}
+    answers, resources, watchdog = None, operation.resources, operation.watchdog_seconds
+    if generative:
+        asked = AnswersConfig(subjects, generative, operation)
+        answers = ExecutorStep(
+            f"{name}/answers", write_answers, asked, resources=resources, version="1", watchdog=watchdog
+        ).output
+    if len(generative) == len(declared):  # judging answers needs no model
+        resources = Resources()
+    config = EvaluateConfig(subjects, declared, operation, by_position, answers)
+    return ExecutorStep(name, score_models, config, resources=resources, version="2", watchdog=watchdog)
 
 
 def _subject(name: str, label: str, model: Model, context: int | None, may_exceed: bool) -> Subject:

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from marin import run_steps
 from marin.cli import main
-from marin.evaluate import Mean, Sample, Scores, SetScore, TaskScore
+from marin.evaluate import Estimate, Mean, Sample, Scores, SetScore, TaskScore, Written
 from marin.evaluate.exports.model_card import outcome_blocks
 from marin.executor import Store
 from marin.executor.upkeep.catalog import find
@@ -49,6 +49,10 @@ def scores(name, context, open_model=False):
     tasks = {
         name: dataclasses.replace(task, overlapping=9, unseen=task, shape=name, first_prompt=name, first_answer=name)
     }
+    how = dict(samples=4, temperature=1, max_tokens=9, chat=not open_model, extract=None, metric=name, is_share=True)
+    written = Written(**how, cut_off=3, unanswered=0, first_text=name)
+    sums = dataclasses.replace(tasks[name], chance=0, bits_per_byte=None, written=written, unseen=None)
+    tasks["sums"] = dataclasses.replace(sums, metrics={"pass@4": Estimate(0.875, 0.025)})
     return Scores(context=context, open_model=open_model, sets={name: text}, tasks=tasks, macro=mean, micro=mean)
 
 
@@ -194,6 +198,8 @@ def test_the_page_stands_alone_and_keeps_names_as_text():
         "0.8750 ± 0.0125",
         "62.0% ± 5.0%",
         "1.2500",
+        "87.5% ± 2.5%",
+        "wrote 4 answers to each item, at temperature 1, in its chat template",
         "The contexts differ",
         "open model, context 1,024",
         "without the overlap",

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from marin import Context, ExecutorStep, Input
 from marin.data.curation.spans import ROW_BITS, TABLE, Span, TableFile
 from marin.data.curation.word_rule import CORRECTION, follows_unicode, splits_words
-from marin.data.spec import require_range
+from marin.data.settings import require_range
 from marin.data.stored.shards import Json, Shard, list_shards, map_shards, read_json, write_json
 
 MOST_SIGNING_TASKS = 16_384  # beyond that, each signs several shards

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin.data.curation.words import Words, split_words
+from marin.data.tasks.answers import boxed, final_number
 from marin.data.tasks.items import LETTERS, Item
 
 SHORTEST = 5  # words, of a question together with its answer or its choices
@@ -35,13 +36,26 @@ def item_phrases(items: Sequence[Item], *, unicode: bool = True) -> Phrases:
 
 def _phrases(item: Item) -> list[tuple[str, int]]:
     """The ways in which an item is usually written out, each with the fewest words that make it telling."""
-    if not item.cue:  # a passage to be continued
-        return [(item.solved, SHORTEST), (f"{item.text} {item.ending}", SHORTEST_QUESTION)]
     right = item.choices[item.answer]
-    endings = [right, f"Answer {right}", f"A {right}", " ".join(item.choices), item.menu]
+    if item.record and not right:  # a generative item without an answer is known by its question alone
+        return [(item.text, SHORTEST_QUESTION)]
+    if not item.cue and not item.record:  # a passage to be continued
+        return [(item.solved, SHORTEST), (f"{item.text} {item.ending}", SHORTEST_QUESTION)]
+    answers = dict.fromkeys([right, *_short_answers(item)])
+    endings = [f"{lead}{answer}" for answer in answers for lead in ("", "Answer ", "A ")]
+    endings += [" ".join(item.choices), item.menu]
     if len(item.choices) > 1:
         endings += [f"{LETTERS[item.answer]} {right}", "choices " + " ".join(item.choices)]
     return [(item.text, SHORTEST_QUESTION), *((f"{item.text} {ending}", SHORTEST) for ending in endings)]
+
+
+def _short_answers(item: Item) -> list[str]:
+    """The other right answers of a generative item: its aliases, and the result of its worked solution."""
+    if not item.record:
+        return []
+    references = item.references or (item.choices[item.answer],)
+    results = (final_number(text) for text in references if "####" in text)
+    return list(filter(None, (*references, *results, *map(boxed, references))))
 
 
 def openings_in(words: Words) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,8 @@ from marin import Context, ExecutorStep, Input, added
 from marin.basics.numeric import six_digits
 from marin.data.corpus import Corpus
 from marin.data.selection import EVERYTHING, QUALITY_LEVELS, check_weights, parse_selector, read_weights
-from marin.data.spec import check_mixture, require_range, sources_of
+from marin.data.settings import require_range
+from marin.data.spec import check_mixture, sources_of
 from marin.data.stored.shards import Json, fetch_all, read_json, read_stats, write_json
 from marin.data.tokens.tokenizer import read_tokenizer
 from marin.errors import MarinError

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from marin import Input, added
 from marin.data.reading.step import read
 from marin.data.spec import Source, Task
-from marin.data.tasks.step import prompts, read_task
+from marin.data.tasks.generation import Judging, Writing
+from marin.data.tasks.step import generation_of, prompts, read_task
 from marin.data.tokens.step import TokenizeSetsConfig
 from marin.errors import MarinError
 
@@ -18,6 +19,14 @@ class EvalSet:
     is_task: bool = False
     overlap: Input | None = None
     special_tokens: bool = added(False)  # as in a `Source`
+    writing: Writing | None = added(None)  # a generative task has this and `judging`
+    judging: Judging | None = added(None)
+
+
+def task_set(task: Task, worded: Input, overlap: Input | None = None) -> EvalSet:
+    """A task as `evaluate` scores it, given its prompts."""
+    writing, judging = generation_of(task)
+    return EvalSet(worded, is_task=True, overlap=overlap, writing=writing, judging=judging)
 
 
 def eval_set(folder: str, given: EvalSet | Source | Task | Input) -> EvalSet:
@@ -28,7 +37,7 @@ def eval_set(folder: str, given: EvalSet | Source | Task | Input) -> EvalSet:
     if isinstance(given, EvalSet):
         return given
     if isinstance(given, Task):
-        return EvalSet(prompts(folder, given, read_task(f"{folder}/read", given).output).output, is_task=True)
+        return task_set(given, prompts(folder, given, read_task(f"{folder}/read", given).output).output)
     if isinstance(given, Source):
         return EvalSet(read(f"{folder}/read", given).output, special_tokens=given.special_tokens)
     if not isinstance(given, Input) or given.step is None:

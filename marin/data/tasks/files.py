@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,9 +43,11 @@ def items_in(
     file_format: str | None,
     encoding: str | None,
     warn: Callable[[str], None],
+    *,
+    generative: bool = False,
 ) -> tuple[str, list[Item]]:
     """The name of the task's shape, and its items. With `AUTO`, the first record decides the shape of all."""
-    shape = None if declared == AUTO else _declared_shape(declared)
+    shape = None if declared == AUTO else _declared_shape(declared, generative)
     items: list[Item] = []
     unclear: dict[int, str] = {}  # the items whose answer could name either of two choices, and where they are
     doubts: dict[str, str] = {}
@@ -56,8 +59,9 @@ def items_in(
                 if not isinstance(record, dict):
                     raise BadItemError('it is not an object such as {"question": ..., "choices": [...], "answer": 0}')
                 shape = shape or decide_shape(record)
-                items.append(item := shape.read(record))
-                for fault, remedy in _doubts(record, item, shape):
+                item = shape.read(record)
+                items.append(_for_writing(item, record) if generative else item)
+                for fault, remedy in _doubts(record, item, shape, generative):
                     if declared == AUTO:
                         raise BadItemError(f"{fault}. {remedy}")
                     doubts.setdefault(fault, f"{file}, {place}: {fault}.")
@@ -80,15 +84,26 @@ def items_in(
     return shape.name, _with_answers(items, unclear)
 
 
-def _declared_shape(declared: str | Template) -> Shape:
+def _declared_shape(declared: str | Template, generative: bool) -> Shape:
+    if isinstance(declared, str):
+        return SHAPES[declared]
     # Whoever writes a template has chosen which fields to show.
-    return SHAPES[declared] if isinstance(declared, str) else Shape(TEMPLATE, TemplateReader(declared), dict.keys)
+    return Shape(TEMPLATE, TemplateReader(declared, generative=generative), dict.keys)
 
 
-def _doubts(record: Record, item: Item, shape: Shape) -> Iterator[tuple[str, str]]:
+def _for_writing(item: Item, record: Record) -> Item:
+    """The item with its record. A value that JSON lacks, such as a date in Parquet, is kept as its text."""
+    if item.ending:
+        raise BadItemError("its choices fill a blank, so there is no answer to write. Remove `generate`")
+    return dataclasses.replace(item, record=json.dumps(record, default=str, sort_keys=True))
+
+
+def _doubts(record: Record, item: Item, shape: Shape, generative: bool) -> Iterator[tuple[str, str]]:
     """Signs that the shape does not suit the record, each with its remedy. `auto` refuses, and a named shape warns."""
-    if shape.name == "cloze" and (name := worked_solution(record, item)):
-        remedy = "Take the final answer alone with a `template`, or set `task: cloze` for its bits per byte"
+    if generative:
+        record = {name: value for name, value in record.items() if name != "solution"}
+    elif shape.name == "cloze" and (name := worked_solution(record, item)):
+        remedy = "Have the model write its answers, with `generate: {metric: number}` or `task: harness:gsm8k`"
         yield f"its {name!r} is {WORKED}", remedy
     if shape.name != TEMPLATE and (unused := unused_text(record, shape)):
         remedy = f"Show that text with a `template`, or leave it out on purpose with `task: {shape.name}`"

@@ -151,6 +151,10 @@ def lambada(record: Record) -> Item:
     return Item(text, (last,))
 
 
+def gsm8k(record: Record) -> Item:
+    return Item(exact_text(record, "question"), (exact_text(record, "answer"),), lead=_ASK, cue=_ANSWER)
+
+
 def agieval(record: Record, language: str | None = None) -> Item:
     """The hub's copy has the whole prompt as `query`. The authors' files have its parts, which give the same prompt."""
     if "query" in record:

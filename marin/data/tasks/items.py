@@ -1,4 +1,4 @@
-"""One item of a multiple-choice or cloze task, whatever the shape of the record that it came from."""
+"""One item of a task, whatever the shape of the record that it came from."""
 
 import string
 from dataclasses import dataclass, field
@@ -33,6 +33,9 @@ class Item:
     heading: str = ""  # comes once, before any solved examples
     lettered: bool = False  # the cue lists the choices, and their letters are scored
     also_right: tuple[int, ...] = ()  # a few tasks accept several choices
+    # Only an item of a generative task has these. Its one choice may be a worked solution, for examples to show.
+    references: tuple[str, ...] = ()  # the answers that count as right, if they are not just the right choice
+    record: str = field(default="", repr=False)  # as JSON, for the user's metric
     # The choice that the record's answer names, for each way to read it. The reader of the files settles on one.
     readings: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
 
@@ -44,7 +47,8 @@ class Item:
     @property
     def solved(self) -> str:
         """The item's own words with its right answer, and without the wording of a prompt."""
-        return self.asked + self.gap + self.choices[self.answer] + self.ending
+        gap = self.gap or (" " if self.record and self.cue else "")  # a generative item's cue may hold the space
+        return self.asked + gap + self.choices[self.answer] + self.ending
 
     @property
     def menu(self) -> str:

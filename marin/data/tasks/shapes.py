@@ -53,6 +53,7 @@ _AS_IN_HARNESS: dict[str, tuple[Callable[[Record], Item], str, Draw]] = {
     "boolq": (harness.boolq, "passage question label answer title", "spare"),
     "commonsense_qa": (harness.commonsense_qa, _LABELLED, "spare"),
     "copa": (harness.copa, "premise question choice1 choice2 label", "spare"),
+    "gsm8k": (harness.gsm8k, "question answer", "random"),
     "hellaswag": (harness.hellaswag, _HELLASWAG, "spare"),
     "lambada_openai": (harness.lambada, "text", "random"),
     "lambada_standard": (harness.lambada, "text", "random"),
@@ -151,7 +152,7 @@ def decide_shape(record: Record) -> Shape:
     if isinstance(text, str) and text[-1:].isalnum() and record.keys() <= {"text", "domain", "id", "idx"}:
         return SHAPES[HARNESS + ("lambada_standard" if "domain" in record else "lambada_openai")]
     if "solution" in record:
-        raise BadItemError(f"its 'solution' is {WORKED}")
+        raise BadItemError(f"its 'solution' is {WORKED}. Ask it with a `template` and `generate`")
     raise BadItemError(
         f"its fields ({fields_of(record)}) are not those of a known task. Say how to ask it with a `template`. "
         "To predict the last word of each `text`, set `task: lambada`"

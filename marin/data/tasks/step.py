@@ -11,10 +11,13 @@ from marin import Context, ExecutorStep, Input, added, source
 from marin.basics.formatting import printable
 from marin.basics.stored import FORMAT, read_stored, write_stored
 from marin.data.reading.names import reads_by_name
+from marin.data.reading.step_files import split_pattern, written_files
 from marin.data.spec import Task
 from marin.data.stored.shards import STATS, write_stats
 from marin.data.tasks.examples import Examples
+from marin.data.tasks.generation import Generation, Judging, Writing, settled
 from marin.data.tasks.items import LETTERS, Item
+from marin.data.tasks.references import check_references
 from marin.data.tasks.shapes import AUTO, HARNESS, SHAPES
 from marin.data.tasks.template import Template
 from marin.errors import MarinError
@@ -22,7 +25,7 @@ from marin.executor.planning.corrections import corrected
 
 _ITEMS, _PROMPTS = "items.jsonl", "prompts.jsonl"
 # These are stored only where they are set, so a task that does not use them has the same files in every release.
-_OPTIONAL = ("passage", "heading", "lettered", "also_right", "characters")
+_OPTIONAL = ("passage", "heading", "lettered", "also_right", "characters", "references", "record", "turns")
 SHOWN_CHARACTERS = 4000
 
 
@@ -36,6 +39,10 @@ class Prompt:
     answer: int
     also_right: list[int] = dataclasses.field(default_factory=list)
     characters: list[int] | None = None  # each choice's length, where the harness counts a space at its start
+    # Only a generative task's prompts have these. The model writes on after `shared`, and the one choice is a solution.
+    references: list[str] = dataclasses.field(default_factory=list)  # the answers that count as right
+    record: str = ""  # as JSON
+    turns: list[str] = dataclasses.field(default_factory=list)  # `shared` as a chat: a user's turn, a reply, and so on
 
     def length(self, choice: int) -> int:
         """What a choice's log-likelihood is divided by, for the normalised accuracy."""
@@ -44,7 +51,7 @@ class Prompt:
     @property
     def shown(self) -> tuple[str, str]:
         """For people to check: what comes before the right answer, without the middle if it is long, and the answer."""
-        return _shortened(self.shared + self.openings[self.answer]), _shortened(self.continuations[self.answer])
+        return shortened(self.shared + self.openings[self.answer]), shortened(self.continuations[self.answer])
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,8 @@ class ReadTaskConfig:
     format: str | None
     template: Template | None = added(None)
     encoding: str | None = added(None)
+    generative: bool = added(False)
+    pattern: str | None = added(None)  # chooses among the files that a step wrote
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,8 @@ class PromptsConfig:
     shots: int
     letters: bool
     seed: int
+    writing: Writing | None = added(None)
+    judging: Judging | None = added(None)
 
 
 @reads_by_name
@@ -76,9 +87,9 @@ def store_items(config: ReadTaskConfig, ctx: Context) -> None:
     from marin.data.stored.documents import write_documents
     from marin.data.tasks.files import items_in
 
-    shape, items = items_in(
-        config.files.files, config.template or config.shape, config.format, config.encoding, ctx.warn
-    )
+    files = config.files.files if config.files.url else written_files(config.files, config.pattern)
+    declared = config.template or config.shape
+    shape, items = items_in(files, declared, config.format, config.encoding, ctx.warn, generative=config.generative)
     with (ctx.output / _ITEMS).open("wb") as file:
         file.writelines(map(_line, items))
     documents = ((item.solved.encode(), float("nan")) for item in items)
@@ -105,10 +116,17 @@ def write_prompts(config: PromptsConfig, ctx: Context) -> None:
     pool = read_items(config.examples) if config.examples else items
     draw = SHAPES[shape].draw if shape in SHAPES else "own"
     examples = Examples(pool, draw, config.shots, config.seed, (config.examples or config.items).label)
+    if config.writing and config.judging:
+        alone = [_to_write(item, [], shape, config) for item in items]
+        solved = [(prompt.shared, prompt.continuations[0], prompt.references) for prompt in alone]
+        check_references(solved, config.writing, config.judging, config.items.label, ctx.warn)
     with (ctx.output / _PROMPTS).open("wb") as file:
         for item in items:
-            before = "".join(_as_example(example, shape, config.letters) for example in examples.before(item))
-            prompt = _worded(item, shape, config.letters, item.heading + before)
+            if config.writing:
+                prompt = _to_write(item, examples.before(item), shape, config)
+            else:
+                before = "".join(_as_example(example, shape, config.letters) for example in examples.before(item))
+                prompt = _worded(item, shape, config.letters, item.heading + before)
             file.write(_line(prompt))
             if item is items[0]:
                 log_first(shape, prompt, "prompt")
@@ -140,6 +158,29 @@ def _worded(item: Item, shape: str | None, letters: bool, before: str = "") -> P
     return Prompt(before + asked, [""] * count, choices, item.answer, also_right, characters)
 
 
+def _to_write(item: Item, examples: list[Item], shape: str | None, config: PromptsConfig) -> Prompt:
+    """A generative task's prompt. If the item has choices, the model is to write the right one, or its letter."""
+    before = item.heading + "".join(_as_example(example, shape, config.letters) for example in examples)
+    worded = [_worded(each, shape, config.letters) for each in (*examples, item)]
+    own, solution = worded[-1], worded[-1].continuations[item.answer]
+    # A line's end before the answer belongs to the prompt. A space belongs to the answer's first token.
+    line_end = item.gap.rstrip(" ") if item.gap.isspace() and solution.startswith(item.gap) else ""
+    right = (own.continuations[choice].strip() for choice in (item.answer, *item.also_right))
+    turns = []
+    if config.writing and config.writing.chat:
+        turns = [text for each in worded for text in (each.shared, each.continuations[each.answer].strip())][:-1]
+        turns[0] = item.heading + turns[0]
+    return Prompt(
+        before + own.shared + line_end,
+        [""],
+        [solution.removeprefix(line_end)],
+        answer=0,
+        references=list(item.references or filter(None, right)),
+        record=item.record,
+        turns=turns,
+    )
+
+
 def _as_example(item: Item, shape: str | None, letters: bool) -> str:
     prompt = _worded(item, shape, letters)
     # The harness puts a space before every example's answer, and LAMBADA's answers start with one already.
@@ -154,7 +195,7 @@ def _line(value: Item | Prompt) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     half = SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
 
@@ -166,15 +207,23 @@ def log_first(shape: str | None, prompt: Prompt, what: str) -> None:
     print(f"The right answer: {answer!r}")
 
 
-def read_task(name: str, task: Task, url: str | os.PathLike[str] | None = None) -> ExecutorStep:
+def read_task(name: str, task: Task, url: str | os.PathLike[str] | Input | None = None) -> ExecutorStep:
     """A step that stores the items of `task`, or those at `url`, which have its shape."""
     template = Template.of(task.template) if task.template else None
-    config = ReadTaskConfig(source(url or task.url, pin=task.pin), task.shape, task.format, template, task.encoding)
+    given = url or task.url
+    files, pattern = split_pattern(given if isinstance(given, Input) else source(given, pin=task.pin))
+    generative = task.generate is not None
+    config = ReadTaskConfig(files, task.shape, task.format, template, task.encoding, generative, pattern)
     return ExecutorStep(name, store_items, config, version="1")
+
+
+def generation_of(task: Task) -> tuple[Writing | None, Judging | None]:
+    """How a task's answers are written and judged, if it is generative."""
+    return (None, None) if task.generate is None else settled(Generation.of(task.generate), task.shape)
 
 
 def prompts(folder: str, task: Task, items: Input) -> ExecutorStep:
     """A step that words `items` as prompts. It needs no model, so a fault shows long before there is one to score."""
     examples = read_task(f"{folder}/examples", task, task.examples).output if task.examples else None
-    config = PromptsConfig(items, examples, task.shots, task.letters, task.seed)
+    config = PromptsConfig(items, examples, task.shots, task.letters, task.seed, *generation_of(task))
     return ExecutorStep(f"{folder}/prompts", write_prompts, config, version="1")

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from marin import Context, ExecutorStep, Input
 from marin.data.curation.word_rule import follows_unicode, splits_words
 from marin.data.selection import QUALITY_LEVELS
-from marin.data.spec import MAX_TOPICS, Classifier, Embedder, require_range
+from marin.data.settings import require_range
+from marin.data.spec import MAX_TOPICS, Classifier, Embedder
 from marin.data.stored.shards import Json, Shard, list_shards, map_shards, read_json, spread, write_json, write_stats
 from marin.errors import MarinError
 from marin.executor.planning.corrections import StoredResult, corrected

@@ -21,7 +21,7 @@ from marin.data.topics.cells import SortConfig
 from marin.errors import MarinError
 from marin.evaluate.exports.config import ExportConfig
 from marin.evaluate.exports.pytorch import MODEL_FILE
-from marin.evaluate.scores import Scores
+from marin.evaluate.scores import Scores, TaskScore
 from marin.executor.config.differences import config_differences
 from marin.model import LevanterModel
 from marin.posttrain.reading import ReadSamplesConfig
@@ -324,24 +324,15 @@ def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) ->
         yield card_table(("Text", "Loss", "Bits per byte", "Documents"), sets)
     if lossy := [name for name, each in scores.sets.items() if each.lossy]:
         yield _text(f"The tokenizer loses some of the text of {', '.join(lossy)}, which flatters the bits per byte.")
-    tasks = [
-        (
-            name,
-            _estimate(each.accuracy, each.accuracy_se, ".1%"),
-            _estimate(each.normalised_accuracy, each.normalised_accuracy_se, ".1%"),
-            f"{each.chance:.1%}",
-            f"{each.bits_per_byte:.4f}",
-            str(each.shots),
-            _seen(each.overlapping, each.items),
-        )
-        for name, each in _with_unseen(scores.tasks)
-    ]
-    if tasks:
+    if tasks := [row for name, each in _with_unseen(scores.tasks) for row in _task_rows(name, each)]:
         yield card_table(("Task", "Accuracy", "Normalised", "Chance", "Bits per byte", "Shots", "Items"), tasks)
     for name, each in scores.tasks.items():
+        if each.written:
+            yield _text(f"In {name} the model {each.written.summary}")
         if each.first_prompt is not None:
             shape = f", whose shape is {each.shape}" if each.shape else ""
-            yield _text(f"The first prompt of {name}{shape}, to be continued with {each.first_answer!r}:")
+            answer = f", to be continued with {each.first_answer!r}" if each.first_answer else ""
+            yield _text(f"The first prompt of {name}{shape}{answer}:")
             # Indented text is a block of code that nothing inside it can end.
             yield "\n".join(f"    {printable(line)}" for line in each.first_prompt.splitlines())
     if cut := [
@@ -350,6 +341,16 @@ def score_blocks(scores: Scores | None, dtype: str, *, from_open_model: bool) ->
         yield _text(f"Some items did not fit the context, and lost their start, examples first: {', '.join(cut)}.")
     if from_open_model:
         yield "The open model that this run started from may have been trained on any of these sets."
+
+
+def _task_rows(name: str, score: TaskScore) -> Iterator[tuple[str, ...]]:
+    style = ".4g" if score.written and not score.written.is_share else ".1%"
+    normalised = "" if score.written else _estimate(score.normalised_accuracy, score.normalised_accuracy_se, style)
+    chance, bits = "" if score.written else f"{score.chance:.1%}", _estimate(score.bits_per_byte, None)
+    accuracy, items = _estimate(score.accuracy, score.accuracy_se, style), _seen(score.overlapping, score.items)
+    yield name, accuracy, normalised, chance, bits, str(score.shots), items
+    for metric, estimate in score.metrics.items():
+        yield f"{name}, {metric}", _estimate(estimate.value, estimate.se, ".1%"), *[""] * 5
 
 
 def _with_unseen(scores: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -96,6 +96,19 @@ def agieval(n):
     return {"query": query, "choices": ["(A)iron", "(B)cork"], "gold": [0, 1] if n % 2 else [1]}
 
 
+def gsm8k(n):
+    asked = (
+        "A hive fills {} jars a week. How many does it fill in all of a year?",
+        "Tom owes {}  coins to each of 52 friends, so what is his debt? ",
+        "One bus seats {} and the town has 52 buses. Say how many can ride.",
+    )
+    count = 20 + n
+    return {
+        "question": asked[n % 3].format(count),
+        "answer": f"{count}*52=<<{count}*52={count * 52}>>{count * 52}\n#### {count * 52:,}",
+    }
+
+
 # Marin's name after `harness:`, the harness's name, and the records.
 SETS = {
     "hellaswag": ("hellaswag", hellaswag),

@@ -3,15 +3,20 @@
 MARIN_TEST_HARNESS_PYTHON names a Python that has `lm-eval`. It needs no torch.
 """
 
+import dataclasses
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from marin.data.tasks.answers import FLEXIBLE
+from marin.data.tasks.eval_sets import eval_set
 from marin.data.tasks.harness import MMLU_SUBJECTS
-from tests.data.tasks.published import SETS, mmlu
+from marin.evaluate.answers.judging import judge
+from tests.data.tasks.published import SETS, gsm8k, mmlu
 from tests.data.tasks.test_tasks import prompts_of, write_task
 
 pytestmark = [pytest.mark.optional, pytest.mark.timeout(1800)]
@@ -28,15 +33,38 @@ def cases():
         yield "mmlu", {"name": f"mmlu_{subject}", "items": items, "examples": items, "shots": 0}
 
 
-def test_prompts_answers_and_lengths_are_the_harnesses(tmp_path):
+def in_harness(tmp_path, given):
     python = os.environ.get("MARIN_TEST_HARNESS_PYTHON") or pytest.skip("MARIN_TEST_HARNESS_PYTHON is not set")
-    shapes, given = zip(*cases(), strict=True)
     (tmp_path / "cases.json").write_text(json.dumps(given))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "PYTHONPATH": ""}
     command = [python, Path(__file__).with_name("with_harness.py"), tmp_path / "cases.json"]
-    printed = subprocess.run(command, env=os.environ | offline, stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(subprocess.run(command, env=os.environ | offline, stdout=subprocess.PIPE, check=True).stdout)
 
-    for number, (shape, case, theirs) in enumerate(zip(shapes, given, json.loads(printed), strict=True)):
+
+def test_gsm8k_is_asked_and_judged_as_the_harness_does(tmp_path):
+    rng, pieces = (
+        random.Random(0),
+        ["#### ", "####", "1,040", "1040", "1092", ".", ".0", ",", "$", "-", " ", "\n", "so"],
+    )
+    texts = ["".join(rng.choices(pieces, k=rng.randint(0, 5))) for _ in range(2000)]
+    items, examples = list(map(gsm8k, range(3))), list(map(gsm8k, range(3, 12)))
+    (theirs,) = in_harness(tmp_path, [dict(name="gsm8k", items=items, examples=examples, shots=5, texts=texts)])
+
+    examples_url = write_task(tmp_path, "examples", examples).url
+    task = write_task(tmp_path, "items", items, shape="harness:gsm8k", shots=5, examples=examples_url)
+    given = eval_set("task", task)
+    filters = {"strict-match": given.judging, "flexible-extract": dataclasses.replace(given.judging, extract=FLEXIBLE)}
+    for prompt, expected in zip(prompts_of(tmp_path, task), theirs, strict=True):
+        asked, settings = expected["request"]
+        assert (prompt.shared, list(given.writing.stop)) == (asked, settings["until"])
+        scores = [{name: judge(text, prompt, each)[1] for name, each in filters.items()} for text in texts]
+        assert scores == expected["scores"]
+    assert all(sum(scores[name] for scores in theirs[0]["scores"]) > 10 for name in filters)
+
+
+def test_prompts_answers_and_lengths_are_the_harnesses(tmp_path):
+    shapes, given = zip(*cases(), strict=True)
+    for number, (shape, case, theirs) in enumerate(zip(shapes, given, in_harness(tmp_path, given), strict=True)):
         settings = {"shape": f"harness:{shape}", "shots": case["shots"]}
         if case["shots"]:
             settings["examples"] = write_task(tmp_path, f"examples{number}", case["examples"]).url

@@ -233,7 +233,7 @@ def test_a_bad_template_is_explained(tmp_path, template, message):
 def test_settings_that_contradict_a_shape_are_refused():
     for settings, message in [
         ({"shape": "piqa"}, "Did you mean harness:piqa"),
-        ({"shape": "harness:gsm8k"}, "Any other set takes a `template`"),
+        ({"shape": "harness:triviaqa"}, "Any other set takes a `template`"),
         ({"shape": "harness:piqa", "letters": True}, "would change the wording"),
         ({"shape": "arc", "template": {"prompt": "{{ q }}", "answer": "a"}}, "Remove one of them"),
     ]:

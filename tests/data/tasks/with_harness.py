@@ -18,7 +18,17 @@ def load(name, splits):
     return manager.load([name])["tasks"][name]
 
 
-def asked(name, items, examples, shots):
+def judged(task, request, texts):
+    """The scores that these texts would get as the answer to a request, under each of the task's filters."""
+    for text in texts:
+        request.resps = [text]
+        for each in task._filters:
+            each.apply([request])
+        found = request.filtered_resps
+        yield {name: task.process_results(request.doc, [found[name]])["exact_match"] for name in found}
+
+
+def asked(name, items, examples, shots, texts=()):
     items, examples = map(datasets.Dataset.from_list, (items, examples))
     splits = dict.fromkeys(("train", "dev", "validation", "test"), examples)
     config = load(name, splits).config
@@ -28,6 +38,9 @@ def asked(name, items, examples, shots):
     task.build_all_requests()
     for number in range(len(items)):
         requests = [request for request in task.instances if request.doc_id == number]
+        if texts:
+            yield {"request": requests[0].args, "scores": list(judged(task, requests[0], texts))}
+            continue
         doc, places = requests[0].doc, range(len(requests))
         favouring = ([(-1.0 - (other != place), True) for other in places] for place in places)
         right = [place for place, results in enumerate(favouring) if task.process_results(doc, results)["acc"]]
