@@ -21,6 +21,7 @@ COMMAND_MODULES = [
     "marin.cli.table",
     "marin.cli.forecast",
     "marin.cli.track",
+    "marin.cli.mixture",
     "marin.cli.batch",
     "marin.cli.generate",
     "marin.cli.chat",

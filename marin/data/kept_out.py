@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from marin import Input
+from marin.data.curation.halves import whole_of
 from marin.data.curation.step import CurateConfig
 from marin.data.mixing.mixture import Mixture
 from marin.data.tasks.eval_sets import eval_set
@@ -30,7 +31,7 @@ def is_of_named_corpus(data: Input) -> bool:
 
 def exposed_to(texts: Iterable[Input], curated: Iterable[Input], *, passages: bool) -> list[Input]:
     """Those of `curated` that may hold documents of `texts`, or with `passages` even a quotation of one."""
-    wanted = tuple(texts)
+    wanted = tuple(map(whole_of, texts))
 
     @functools.cache  # hundreds of sources share one index
     def has_all(index: Input | None) -> bool:

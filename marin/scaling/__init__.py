@@ -2,6 +2,8 @@
 
 from marin.scaling.costs import costs_text, hero_days_within
 from marin.scaling.design import Design, Size
+from marin.scaling.mixtures.results import MixtureFit
+from marin.scaling.mixtures.search import MixtureSearch, read_mixture_fit, search_mixture
 from marin.scaling.results import Estimate, Fit, Forecast, Method, Target, TaskEstimate
 from marin.scaling.steps import fit, forecast, forecast_tasks, ladder, read_fit, read_forecast
 from marin.scaling.trials.comparison import Comparison
@@ -16,6 +18,8 @@ __all__ = [
     "Fit",
     "Forecast",
     "Method",
+    "MixtureFit",
+    "MixtureSearch",
     "Size",
     "Sweep",
     "SweepResult",
@@ -33,6 +37,8 @@ __all__ = [
     "read_comparison",
     "read_fit",
     "read_forecast",
+    "read_mixture_fit",
     "read_sweep",
+    "search_mixture",
     "sweep",
 ]

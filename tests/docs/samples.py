@@ -4,6 +4,7 @@ import json
 
 from tests.data.tokens.chat_tokenizers import turns, write_tokenizer
 from tests.model.open_folders import write_model
+from tests.scaling.mixtures.swarms import as_csv, simulated
 from tests.train.tiny import write_data
 
 RUNGS = {"small": (60e6, 1.2e9), "medium": (160e6, 3.2e9), "large": (480e6, 9.6e9)}
@@ -29,6 +30,8 @@ def write_samples(folder):
     table("runs.csv", "Name,parameter_count,throughput/total_tokens,eval/loss", rows)
     wide = [(tokens, *(loss if other == run else "" for other in RUNGS)) for run, _, tokens, loss in rows]
     table("chart.csv", ",".join(["tokens", *(f"{run} - eval/loss" for run in RUNGS)]), wide)
+    table("candidates.csv", "weight.web,weight.code", [(0.5, 0.5)])
+    (folder / "swarm.csv").write_text(as_csv(simulated()))
     table("hero.csv", "tokens,loss", _curve(23e9, 18e12)[:8])
 
 

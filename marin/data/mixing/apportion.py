@@ -24,15 +24,18 @@ class Stock:
     available: Mapping[Pool, int]
     used: Mapping[Pool, int]
 
-    def select(self, key: str) -> list[Pool]:
+    def named_by(self, key: str) -> list[Pool]:
         """The pools that a mixture's key names, in the order of `available`."""
         selector, (sources, topic_count) = parse_selector(key), self._extent
         topics = selector.topics or range(1, topic_count + 1)
         levels = selector.quality or range(1, QUALITY_LEVELS + 1)
         cells = [(topic - 1) * QUALITY_LEVELS + level - 1 for topic in topics for level in levels]
         named = itertools.product([selector.source] if selector.source else sources, cells)
-        pools = [pool for pool in named if pool in self.available]
-        if not pools:
+        return [pool for pool in named if pool in self.available]
+
+    def select(self, key: str) -> list[Pool]:
+        """Like `named_by`, for a key that must have some."""
+        if not (pools := self.named_by(key)):
             raise MarinError(
                 f"The mixture gives weight to {key!r}, but no document of that kind is left after curation. "
                 "Remove the weight, or see `removed` in the stats.json of data/<source>/screen."

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from marin import Context, ExecutorStep, Input, added
 from marin.basics.numeric import six_digits
@@ -15,6 +16,9 @@ from marin.data.tokens.tokenizer import read_tokenizer
 from marin.errors import MarinError
 from marin.executor.planning.copies import same_data
 from marin.executor.upkeep.named import Prefix, Result, result_file
+
+if TYPE_CHECKING:
+    from marin.data.mixing.apportion import Stock
 
 PLAN, ACCOUNT, _DRAWN = "plan.json", "mixture.json", "drawn.json"
 EPOCHS = "epochs.json"  # in a training step's result
@@ -69,6 +73,14 @@ class MixConfig:
         require_range("context", self.context, 1)
         require_range("tokens", self.tokens, self.context, 2**62)
 
+    @property
+    def epochs(self) -> float:
+        """How often a pool may have been read by the end of this phase."""
+        return self.max_epochs * self.portion if self.max_epochs else math.inf
+
+    def counted_under(self, pool: tuple[str, int]) -> tuple[str, int]:
+        return self.counted_as.get(pool[0], pool[0]), pool[1]
+
 
 def read_mixture(result: Result, *, prefix: Prefix = None) -> Json:
     """A mix step's account: `phase`, `tokens`, `max_epochs`, `warnings`, and rows of tokens, shares and epochs.
@@ -98,19 +110,28 @@ def pool_sizes(sources: Mapping[str, Input]) -> dict[tuple[str, int], int]:
     }
 
 
-def plan_mixture(config: MixConfig, ctx: Context) -> None:
-    from marin.data.mixing.apportion import Stock, account, draw, weigh_pools
+def stock_of(config: MixConfig) -> "Stock":
+    """What a phase can draw on."""
+    from marin.data.mixing.apportion import Stock
 
+    sizes, used = pool_sizes(config.sources), _drawn_before(config)[1]
+    return Stock(sizes, {pool: used.get(config.counted_under(pool), 0) for pool in sizes})
+
+
+def _drawn_before(config: MixConfig) -> tuple[int, dict[tuple[str, int], int]]:
+    """The sequences of the earlier phases, and the tokens that those took from each pool."""
     earlier: Json = read_json(config.previous.path / _DRAWN) if config.previous else {"sequences": 0, "pools": []}
-    used = {(name, cell): tokens for name, cell, tokens in earlier["pools"]}
-    sizes, weights = pool_sizes(config.sources), _weights_of(config)
-    places = {(name, cell): (config.counted_as.get(name, name), cell) for name, cell in sizes}
-    stock = Stock(sizes, {pool: used.get(place, 0) for pool, place in places.items()})
-    epochs = config.max_epochs * config.portion if config.max_epochs else math.inf
-    groups = weigh_pools(weights, stock, config.tokens, epochs)
+    return earlier["sequences"], {(name, cell): tokens for name, cell, tokens in earlier["pools"]}
+
+
+def plan_mixture(config: MixConfig, ctx: Context) -> None:
+    from marin.data.mixing.apportion import account, draw, weigh_pools
+
+    (first, used), stock, weights = _drawn_before(config), stock_of(config), _weights_of(config)
+    groups = weigh_pools(weights, stock, config.tokens, config.epochs)
 
     sequences = config.tokens // config.context
-    drawn = draw(list(groups.values()), earlier["sequences"], sequences, config.context)
+    drawn = draw(list(groups.values()), first, sequences, config.context)
     figures = account(weights, stock, drawn, {key: sum(group.values()) for key, group in groups.items()})
     for row in figures["weights"]:
         if not row["tokens"]:
@@ -125,9 +146,9 @@ def plan_mixture(config: MixConfig, ctx: Context) -> None:
         ctx.warn(warning)
     summary = {"phase": config.phase, "max_epochs": config.max_epochs, "warnings": warnings}
     write_json(ctx.output / ACCOUNT, summary | figures)
-    used |= {places[pool]: stock.used[pool] + tokens for pool, tokens in drawn.items()}
+    used |= {config.counted_under(pool): stock.used[pool] + tokens for pool, tokens in drawn.items()}
     totals = [[*place, used[place]] for place in sorted(used)]
-    write_json(ctx.output / _DRAWN, {"sequences": earlier["sequences"] + sequences, "pools": totals})
+    write_json(ctx.output / _DRAWN, {"sequences": first + sequences, "pools": totals})
 
 
 def _weights_of(config: MixConfig) -> Mapping[str, float]:

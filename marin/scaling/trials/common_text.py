@@ -11,6 +11,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from marin import ExecutorStep, Input, MarinError
+from marin.data import Source
 from marin.data.curation.overlap import find_overlap
 from marin.data.kept_out import curated_texts, exposed_to, is_of_named_corpus
 from marin.data.tasks.eval_sets import EvalSet, eval_set
@@ -18,6 +19,8 @@ from marin.evaluate import evaluate
 from marin.evaluate.scores import Scores, SetScore
 from marin.executor.planning.copies import same_data
 from marin.train.config import TrainConfig, tokenizer_of
+
+type Texts = Mapping[str, EvalSet | Source | Input]
 
 
 def same_held_out(first: TrainConfig, second: TrainConfig) -> bool:
@@ -28,17 +31,22 @@ def same_held_out(first: TrainConfig, second: TrainConfig) -> bool:
     return first.eval_tokens == second.eval_tokens and len(ours) == len(theirs) and all(map(same_data, ours, theirs))
 
 
-def common_text(name: str, runs: Sequence[TrainConfig]) -> dict[str, EvalSet] | None:
-    """The sets to score the runs on, given the baseline's first. None if their own losses are to be compared."""
+def common_text(name: str, runs: Sequence[TrainConfig], given: Texts | None = None) -> dict[str, EvalSet] | None:
+    """The sets to score the runs on: those `given`, or the first run's. None if their own losses are to be compared."""
     trained = curated_texts(leg.mixture for run in runs for leg in run.legs)
     held_out = [tokens for run in runs for tokens in run.eval_sets.values()]
-    if not any(map(is_of_named_corpus, (*trained, *held_out))) or not all(map(tokenizer_of, held_out)):
+    has_corpora = any(map(is_of_named_corpus, (*trained, *held_out))) and all(map(tokenizer_of, held_out))
+    if given is None and not has_corpora:
         return None
-    sets = {key: eval_set(key, tokens) for key, tokens in runs[0].eval_sets.items()}
+    if given is not None and not (isinstance(given, Mapping) and given):
+        raise MarinError(f"{name}: `sets` must name at least one text, as corpus.eval does.")
+    sets = {key: eval_set(f"{name}/{key}", text) for key, text in (given or runs[0].eval_sets).items()}
+    if tasks := [key for key, each in sets.items() if each.is_task]:
+        raise MarinError(f"{name}: {tasks[0]} is a task, and ladders are compared on texts. Leave it out of `sets`.")
     texts = {key: each.data for key, each in sets.items()}
     exposed = exposed_to(texts.values(), trained, passages=True)
     if not exposed:
-        return None if all(same_held_out(run, runs[0]) for run in runs) else sets
+        return None if given is None and all(same_held_out(run, runs[0]) for run in runs) else sets
     overlap = find_overlap(f"{name}/overlap", texts, {}, tuple(sorted(exposed, key=lambda each: each.label)))
     return {key: dataclasses.replace(each, overlap=overlap[key]) for key, each in sets.items()}
 
@@ -61,13 +69,13 @@ def score_rungs(
     }
 
 
-def bits_per_byte(scores: Scores) -> float:
-    """A model's bits per byte: the plain mean over the sets, as a run's loss is.
+def bits_per_byte(scores: Scores, objective: Mapping[str, float] | None = None) -> float:
+    """A model's bits per byte: the plain mean over the sets, as a run's loss is, unless `objective` weighs them.
 
     A set that was all trained on is left out.
     """
-    if unseen := [score.bits_per_byte for score in map(_unseen, scores.sets.values()) if score]:
-        return statistics.fmean(unseen)
+    if unseen := {key: score.bits_per_byte for key, each in scores.sets.items() if (score := _unseen(each))}:
+        return statistics.fmean(unseen.values(), [objective[key] for key in unseen] if objective else None)
     raise MarinError(
         "Every document of the baseline's held-out text is in another ladder's training text, so nothing is left to "
         "compare them on. Declare the other corpus with `prepare(..., eval_from=corpus)`, which keeps that text out."

@@ -9,8 +9,10 @@ from marin import Context, ExecutorStep, Input, MarinError, added
 from marin.basics.stored import from_plain, read_stored, write_stored
 from marin.evaluate import read_scores
 from marin.executor.upkeep.named import Prefix, Result, result_file
+from marin.scaling.mixtures.objective import objective_shares
 from marin.scaling.results import Target
 from marin.scaling.trials.common_text import (
+    Texts,
     bits_per_byte,
     caveats,
     common_text,
@@ -43,13 +45,22 @@ class CompareConfig:
     target: Target
     warnings: tuple[str, ...] = ()
     scores: Mapping[str, Input] = added({})  # by rung, if the runs are compared by these and not by their own losses
+    objective: Mapping[str, float] = added({})  # each set's share of a run's score, if they are not all equal
 
 
-def compare(name: str, ladders: Mapping[str, Ladder | Sequence[Ladder]], target: Target) -> ExecutorStep:
+def compare(
+    name: str,
+    ladders: Mapping[str, Ladder | Sequence[Ladder]],
+    target: Target,
+    *,
+    sets: Texts | None = None,
+    objective: Mapping[str, float] | None = None,
+) -> ExecutorStep:
     """Compare each ladder with the first, rung by rung and at the size of `target`, the baseline's hero.
 
     A ladder gives each rung's last training step by the rung's name, as `ladder` returns it. List one for each seed.
     Ladders on different corpora are compared on the baseline's held-out text, as far as none has trained on it.
+    With `sets` they are scored on those texts instead, and `objective` may give each of them a weight.
     """
     if not isinstance(ladders, Mapping) or len(ladders) < 2:
         raise MarinError(f"{name}: give 2 or more ladders by name, the baseline first, as {{'moe': a, 'dense': b}}.")
@@ -59,8 +70,13 @@ def compare(name: str, ladders: Mapping[str, Ladder | Sequence[Ladder]], target:
     baseline = next(iter(rungs.values()))
     warnings = [warning for label in rungs for warning in _check_ladder(name, label, rungs[label], baseline)]
     trained = [step for ladder in rungs.values() for steps in ladder.values() for step in steps]
-    sets = common_text(name, [step.config for step in trained])
-    if not sets and (odd := [step for step in trained if not same_held_out(step.config, trained[0].config)]):
+    shares = {}
+    if objective is not None:
+        sets = sets or trained[0].config.eval_sets
+        shares = objective_shares(objective, sets)
+        sets = {key: sets[key] for key in shares}
+    texts = common_text(name, [step.config for step in trained], sets)
+    if not texts and (odd := [step for step in trained if not same_held_out(step.config, trained[0].config)]):
         raise MarinError(
             f"{name}: {odd[0].name} and {trained[0].name} differ in their held-out sets, tokenizer or eval_tokens, so "
             "their losses cannot be compared. Train each with its corpus.eval, and both with the same eval_tokens."
@@ -71,7 +87,8 @@ def compare(name: str, ladders: Mapping[str, Ladder | Sequence[Ladder]], target:
         for rung, steps in ladder.items()
         for step in steps
     )
-    config = CompareConfig(runs, target, tuple(warnings), score_rungs(name, rungs, sets) if sets else {})
+    scores = score_rungs(name, rungs, texts) if texts else {}
+    config = CompareConfig(runs, target, tuple(warnings), scores, shares if len(set(shares.values())) > 1 else {})
     return ExecutorStep(name, run_compare, config, version="1")
 
 
@@ -128,7 +145,8 @@ def run_compare(config: CompareConfig, ctx: Context) -> None:
 
     def seeds_of(label: str, rung: str, runs: Mapping[int, Run]) -> Seeds:
         losses = [
-            bits_per_byte(scores[rung][score_label(label, seed)]) if scores else runs[seed].final_loss for seed in runs
+            bits_per_byte(scores[rung][score_label(label, seed)], config.objective) if scores else runs[seed].final_loss
+            for seed in runs
         ]
         first = next(iter(runs.values()))
         return Seeds(

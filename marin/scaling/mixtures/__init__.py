@@ -1,0 +1,1 @@
+"""Choosing what to train on, from a swarm of small runs on different mixtures. See docs/mixtures.md."""
