@@ -56,6 +56,8 @@ def read_chat(fields: Fields) -> list[Conversation]:
     if (listed := _first(fields, _MESSAGES)) is not None and listed != "":
         messages = _with_system(fields, _listed(listed))
     elif (asked := _asked(fields)) and (answer := _first(fields, ANSWER)) is not None:
+        if not any(map(_says_something, asked)):
+            return []
         messages = [*_as_context(asked), *_turns(answer, "assistant")]
     else:
         hint = " For pairs, use `Preferences`." * (_first(fields, _CHOSEN) is not None)

@@ -80,6 +80,7 @@ def test_a_prompt(record):
 
 def test_a_record_that_teaches_nothing_gives_no_conversation():
     assert read_chat({"prompt": "Q", "completion": " "}) == []
+    assert read_chat({"prompt": "", "completion": "A"}) == []
     assert read_pair({"prompt": "Q", "chosen": "A", "rejected": "A"}) == []
     assert read_prompt({"prompt": ""}) == []
 

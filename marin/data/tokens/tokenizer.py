@@ -208,6 +208,8 @@ def hub_file(
     repository, _, revision = model.partition("@")
     try:
         cached = cached_first and hub.try_to_load_from_cache(repository, name, revision=revision or None)
+        if optional and cached is hub._CACHED_NO_EXIST:  # public, despite its name
+            return None
         return Path(
             cached if isinstance(cached, str) else hub.hf_hub_download(repository, name, revision=revision or None)
         )

@@ -14,6 +14,7 @@ from marin import Context, Input, Resources
 from marin.basics.stored import FORMAT
 from marin.data import read_tokenizer
 from marin.data.stored.shards import write_json
+from marin.data.tokens.settings import settings_in
 from marin.executor.store.storage import is_local
 from marin.executor.upkeep.catalog import find
 from marin.model.safetensors_files import CONFIG_FILE, INDEX_FILE
@@ -30,6 +31,8 @@ def write_description(settings: dict[str, Any], shape: dict[str, Any], tokenizer
     """Write config.json and the tokenizer. `settings` say how to read the tensors, and `shape` is the encoded model."""
     markers = read_tokenizer(tokenizer)
     settings = settings | {"bos_token_id": markers.bos_id, "eos_token_id": markers.eos_id}
+    if (padding := settings_in(tokenizer.path).generation.get("pad_token_id")) is not None:
+        settings["pad_token_id"] = padding
     write_json(folder / CONFIG_FILE, settings | {"marin": {"format": FORMAT, "model": shape}})
     write_tokenizer(tokenizer, shape["context"], folder)
 

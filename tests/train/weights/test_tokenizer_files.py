@@ -12,7 +12,7 @@ from tests.data.tokens.chat_tokenizers import HEADED, write_tokenizer
 from tests.model.open_folders import write_model
 
 pytestmark = pytest.mark.slow
-GENERATION = {"eos_token_id": [256, 259], "temperature": 0.6}
+GENERATION = {"eos_token_id": [256, 259], "pad_token_id": 259, "temperature": 0.6}
 
 
 @pytest.fixture
@@ -37,6 +37,7 @@ def test_the_template_and_settings_are_kept_and_no_start_token_is_added(folder):
     kept = [files["tokenizer_config.json"][name] for name in ("chat_template", "pad_token", "model_max_length")]
     assert kept == [HEADED, "<|stop|>", 8192]
     assert files["generation_config.json"] == GENERATION
+    assert files["config.json"]["pad_token_id"] == 259
     assert files["tokenizer.json"] == json.loads((folder / "tokenizer.json").read_text())
     (folder / "chat_template.jinja").write_text("edited")
     assert exported(folder)["tokenizer_config.json"]["chat_template"] == "edited"
