@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,7 +17,9 @@ def listen(host: str, ports: Sequence[int]) -> socket.socket:
     """A socket on the first of the ports that is free."""
     for port in ports:
         try:
-            return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a short write waits for the next
+            return listener
         except (OSError, OverflowError) as error:
             problem = getattr(error, "strerror", None) or error
     raise MarinError(f"Cannot listen on {host}, port {ports[-1]}: {problem}. Choose another --port or --host.")
@@ -44,4 +47,6 @@ def _as_in_url(host: str) -> str:
 
 
 def server_config(app: ASGIApp) -> uvicorn.Config:
-    return uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=2)
+    # An idle connection outlasts the clients' own limits. Otherwise one may reuse it just as the server closes it.
+    timeouts: dict[str, Any] = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 2}
+    return uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", **timeouts)

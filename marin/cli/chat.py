@@ -71,12 +71,12 @@ class _Talk:
 
     def answer(self, text: str) -> None:
         """Prints the answer as it is written. One that Ctrl-C stopped stays in the conversation as far as it came."""
-        from marin.generate.conversations import own_seed
+        from marin.generate.conversations import seeds_for
 
         question = {"role": "user", "content": text}
         ids = self._prompt(question)
         max_tokens = self._max_tokens or self._conversations.room(ids)
-        seed = own_seed(self._model, self._seed, ids)
+        (seed,) = seeds_for(self._model, self._seed, ids)
         request = dataclasses.replace(self._settings, prompt=ids, max_tokens=max_tokens, seed=seed)
         completion, shown = self._sampler.submit(self._conversations.for_one_turn(request)), ""
         with _interruptions() as interrupted:

@@ -20,10 +20,11 @@ _FEWEST_TOKENS = 16
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 
-def own_seed(model: TextModel, seed: int, prompt: list[int], choice: int = 0) -> tuple[int, ...]:
-    """The seed of one choice. It is that of `marin generate`, so that one seed gives other draws for each prompt."""
+def seeds_for(model: TextModel, seed: int, prompt: list[int], count: int = 1) -> list[tuple[int, ...]]:
+    """A seed for each of a prompt's choices. As in `marin generate`, one `seed` gives each prompt other draws."""
     text = model.tokenizer.decode(prompt[prompt[:1] == [model.bos_id] :], skip_special_tokens=False)
-    return seed, zlib.crc32(text.encode()), choice
+    checksum = zlib.crc32(text.encode())
+    return [(seed, checksum, choice) for choice in range(count)]
 
 
 class Conversations:

@@ -7,6 +7,7 @@ is added and dropped between two steps, so nothing needs a lock.
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -19,6 +20,7 @@ from marin.generate.requests import Completion, Request
 from marin.generate.serving.protocol import ApiError
 
 if TYPE_CHECKING:
+    from marin.generate.sampler import Sampler
     from marin.generate.text_model import TextModel
 
 logger = logging.getLogger(__name__)
@@ -71,14 +73,18 @@ class Batcher:
     """Keeps the sampler's slots full. Waiting requests take turns, so one with many choices holds up no other."""
 
     def __init__(self, model: TextModel, slots: int | None, queue: int) -> None:
-        self._model, self._sampler = model, model.sampler(slots)
+        self._model, self.slots, self.queue = model, slots or 0, queue
         self._sampler.run([Request([model.bos_id], max_tokens=2, end_ids=())])  # compiles before any client waits
-        self.slots, self.queue = self._sampler.slots, queue
+        self.slots = self._sampler.slots
         self._queued: deque[Job] = deque()
         self._running: dict[int, tuple[Job, int, Completion]] = {}  # by the completion's id()
         self._thread = ThreadPoolExecutor(1, "sampler")
         self._driver: asyncio.Task[None] | None = None
         self._stopped: ApiError | None = None
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        return self._model.sampler(self.slots or None)
 
     @property
     def running(self) -> int:
@@ -109,10 +115,10 @@ class Batcher:
 
     def stop(self) -> None:
         self._stopped = ApiError("The server is shutting down.", 503)
-        self._fail([*self._queued, *(job for job, _, _ in self._running.values())], self._stopped)
+        self._fail_all(self._stopped)
 
-    def _fail(self, jobs: list[Job], error: ApiError) -> None:
-        for job in jobs:
+    def _fail_all(self, error: ApiError) -> None:
+        for job in [*self._queued, *(job for job, _, _ in self._running.values())]:
             job.fail(error)
             self.drop(job)
 
@@ -123,9 +129,9 @@ class Batcher:
             except Exception as error:
                 logger.error("The sampler failed: %s", error, exc_info=not isinstance(error, MarinError))
                 cause = error if isinstance(error, MarinError) else "The server's log has the cause."
-                self._fail([job for job, _, _ in self._running.values()], ApiError(f"The model failed. {cause}", 500))
+                self._fail_all(ApiError(f"The model failed. {cause}", 500))
                 self._running.clear()
-                self._sampler = self._model.sampler(self.slots)  # the step may have consumed the cache
+                vars(self).pop("_sampler", None)  # the step may have consumed its cache, so the next gets a new one
 
     async def _step(self) -> None:
         for key, (job, _, completion) in list(self._running.items()):
@@ -143,12 +149,12 @@ class Batcher:
                 del self._running[id(completion)]
 
     def _start_next(self) -> None:
-        job = self._queued.popleft()
+        sampler, job = self._sampler, self._queued.popleft()
         index, request = job.waiting.popleft()
         try:
-            completion = self._sampler.submit(request)
+            completion = sampler.submit(request)
         except MarinError as error:
-            self._fail([job], ApiError(str(error)))
+            job.fail(ApiError(str(error)))
             return
         self._running[id(completion)] = job, index, completion
         if job.waiting:

@@ -104,6 +104,8 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, content: bytes) -> Self:
         given = {name: value for name, value in _json_object(content).items() if value is not None}
+        if given.get("best_of") == given.get("n"):  # all the choices that are drawn are returned
+            given.pop("best_of", None)
         for name in [name for name in given if name not in cls.model_fields and name not in _IGNORED]:
             cls._check_neutral(name, given[name])
         try:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from marin.data.tokens.messages import checked_messages
 from marin.errors import MarinError
-from marin.generate.conversations import Conversations, own_seed
+from marin.generate.conversations import Conversations, seeds_for
 from marin.generate.requests import Request
 from marin.generate.serving.batching import Progress
 from marin.generate.serving.protocol import MOST_CHOICES, ApiError, Body, ChatBody, CompletionBody
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from marin.generate.text_model import TextModel
 
 MOST_REQUEST_TOKENS = 1_000_000
+_SHORT_TEXT = 250_000  # characters, which any model's tokenizer may be given
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI writes for it
 
 type Json = dict[str, Any]
@@ -33,6 +35,8 @@ class Served:
         self.model, self.name, self.truncate = model, name, truncate
         self.conversations, self.spelling = Conversations(model), Spelling(model.tokenizer)
         self.created = int(time.time())
+        # A longer text cannot fit the context, and tokenizing it would hold up every client for seconds.
+        self.longest_text = max(_SHORT_TEXT, model.context * max(map(len, model.tokenizer.get_vocab())))
 
     def check_name(self, name: str) -> None:
         if name != self.name:
@@ -63,12 +67,7 @@ class Reply(ABC):
         """Adds the choices of one prompt. Their draws do not depend on the request's other prompts."""
         body, model, context = self.body, self.served.model, self.served.model.context
         if len(ids) > context and not self.served.truncate:
-            raise ApiError(
-                f"This model's maximum context length is {context:,} tokens, and the prompt has {len(ids):,}. "
-                "Shorten it, or start the server with --truncate.",
-                param=self.prompt_field,
-                code="context_length_exceeded",
-            )
+            raise self._too_long(f"{len(ids):,}. Shorten it, or start the server with --truncate")
         so_far = sum(len(each.prompt) + each.max_tokens for each in self.requests)
         if (so_far + body.n * (len(ids) + max_tokens)) * (1 + alternatives) > MOST_REQUEST_TOKENS:
             raise ApiError(
@@ -86,8 +85,16 @@ class Reply(ABC):
             top_logprobs=alternatives,
             prompt_logprobs=score_prompt,
         )
-        self.requests += [replace(first, seed=own_seed(model, seed, ids, number)) for number in range(body.n)]
+        self.requests += [replace(first, seed=own) for own in seeds_for(model, seed, ids, body.n)]
         self._prompt_tokens += len(first.prompt)
+
+    def _check_size(self, characters: int) -> None:
+        if characters > self.served.longest_text:
+            raise self._too_long(f"{characters:,} characters. Shorten it")
+
+    def _too_long(self, size: str) -> ApiError:
+        message = f"This model's maximum context length is {self.served.model.context:,} tokens, and the prompt has"
+        return ApiError(f"{message} {size}.", param=self.prompt_field, code="context_length_exceeded")
 
     def note(self, progress: Progress) -> None:
         self._latest[progress.index] = progress
@@ -156,6 +163,7 @@ class CompletionReply(Reply):
             self._ask(ids, body.max_tokens, body.logprobs or 0, body.echo and body.logprobs is not None)
 
     def _read_text(self, text: str) -> list[int]:
+        self._check_size(len(text))
         # A client that decodes its own tokens, or renders a chat template, spells the start token out.
         rest = text.removeprefix(self.served.spelling.name(self.served.model.bos_id))
         ids = self.served.model.encode(rest)
@@ -215,7 +223,10 @@ class ChatReply(Reply):
         if body.top_logprobs and not body.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs`. Make that true.", param="top_logprobs")
         try:
+            self._check_size(sum(len(message["content"]) for message in checked_messages(body.messages)))
             ids = served.conversations.prompt(body.messages)
+        except ApiError:
+            raise
         except MarinError as error:
             raise ApiError(str(error), param="messages") from None
         self._ask(

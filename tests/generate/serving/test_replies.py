@@ -175,6 +175,7 @@ def test_what_front_ends_send_as_a_matter_of_course_is_taken(site):
         ("completions", {"prompt": ["a", [1]]}, "prompt", "a list of token ids"),
         ("completions", {"prompt": [[1], [10**30]]}, "prompt", "from 0 to 319"),
         ("completions", {"prompt": ["a"] * 65, "n": 2}, "prompt", "130 choices"),
+        ("completions", {"prompt": "a" * 250_001}, "prompt", "250,001 characters"),
         ("completions", {"prompt": "a", "max_tokens": True}, "max_tokens", "is true"),
         ("completions", {"prompt": "a", "max_tokens": 100_000, "n": 10}, None, "over 1,000,000 tokens"),
         ("completions", {"prompt": "a", "temperature": float("nan")}, "temperature", "from 0 to 2"),
@@ -186,6 +187,7 @@ def test_what_front_ends_send_as_a_matter_of_course_is_taken(site):
         ("completions", [], None, "one JSON object"),
         ("completions", b"{", None, "cannot be read as JSON"),
         ("completions", b"[" * 100_000, None, "cannot be read as JSON"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "a" * 250_001}]}, "messages", "characters"),
         ("chat/completions", {"messages": "Hi"}, "messages", "a list such as"),
         ("chat/completions", {"messages": [{"role": "king", "content": "a"}]}, "messages", "role 'king'"),
         (
