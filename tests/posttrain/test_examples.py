@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from marin import ExecutorStep, MarinError, run_steps, source
-from marin.data import DataSpec, Task, mix, prepare
+from marin.data import DataSpec, Generation, Task, Template, mix, prepare
 from marin.posttrain import Chats, Preferences, Prompts, chat_ready, examples, reading
 from marin.posttrain.examples import read_examples
 from marin.posttrain.tokenizing import tokenized
@@ -116,6 +116,16 @@ def test_what_quotes_a_task_is_left_out(kitchen):
     (figures,) = kitchen.read(Chats(chats, decontaminate=Task(task)), context=None).stats["sources"]
     assert (figures["examples"], figures["contaminated"]) == (8, 2)
     assert figures["first"] == {"contaminated": "chats.jsonl, line 8"}
+
+
+def test_a_generative_tasks_problems_are_left_out_of_the_prompts(kitchen):
+    task = Task(
+        kitchen.file("test.jsonl", SUMS[3:5]),
+        template=Template("{{ prompt }}", answer="completion"),
+        generate=Generation(),
+    )
+    train = kitchen.read(Prompts(kitchen.file("train.jsonl", SUMS[:6]), decontaminate=[task])).train
+    assert [example.record for example in train.take(range(len(train)))] == [*SUMS[:3], SUMS[5]]
 
 
 def test_the_tasks_that_pretraining_kept_out_are_kept_out_again(tiny, kitchen):
