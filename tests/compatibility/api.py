@@ -14,7 +14,7 @@ from marin.executor import main
 
 PACKAGES = [
     "marin",
-    *(f"marin.{name}" for name in ("data", "evaluate", "executor", "model", "report", "scaling", "train")),
+    *(f"marin.{name}" for name in ("data", "evaluate", "executor", "model", "posttrain", "report", "scaling", "train")),
 ]
 # Users are handed these, and never import them.
 HANDED = {
