@@ -84,6 +84,8 @@ def _batches(run: Run, record: RunRecord) -> str:
         size = f"{leg.batch:,} sequences of {leg.context:,} tokens"
         if not sizes or sizes[-1][0] != size:
             sizes.append((size, leg.step))
+    if record.method:
+        sizes.append((f"{record.config['batch']:,} rows of {record.shape['context']:,} tokens", 0))
     stretches = ", then ".join(f"{size} from update {step + 1:,}" if step else size for size, step in sizes)
     return f"{stretches}; {run.total_steps:,} updates in all"
 

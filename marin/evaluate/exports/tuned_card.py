@@ -38,7 +38,7 @@ def tuned_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
         *use_blocks(record.shape, loader, chats=True),
         *_training(stages, origins),
         *_data(config),
-        *_outcome(run),
+        *_outcome(run, stages[-1].kind),
         *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -79,7 +79,7 @@ def _data(config: ExportConfig) -> Iterator[str]:
     yield card_table(("Source", "Share", "Examples", "Held out", "Too long", "Overlap an evaluation set"), rows)
 
 
-def _outcome(run: Run) -> Iterator[str]:
+def _outcome(run: Run, kind: str) -> Iterator[str]:
     yield "## Outcome"
     if not run.finished:
         yield f"This checkpoint is from update {run.step:,} of {run.total_steps:,}, so it is not the run's outcome."
@@ -88,6 +88,7 @@ def _outcome(run: Run) -> Iterator[str]:
         yield "Nothing was held out of the last stage, so these figures are of the data that it trained on."
     else:
         yield "The last stage's own figures, on its held-out examples."
-    columns = [{"loss": each.loss} | each.figures for each in evaluations]
+    # The loss that `rl` records is that of its own samples, which says nothing of how good they are.
+    columns = [({} if kind == "rl" else {"loss": each.loss}) | each.figures for each in evaluations]
     rows = [(name.replace("_", " ").capitalize(), *(f"{each[name]:.4f}" for each in columns)) for name in columns[-1]]
     yield card_table(("", *(f"After update {each.step:,}" if each.step else "Before" for each in evaluations)), rows)
