@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from marin import Input
@@ -13,9 +14,12 @@ from marin.data.stored.shards import list_shards, read_stats
 from marin.data.tasks.step import Prompt, read_prompts
 from marin.data.tokens.encoder import Encoder
 from marin.evaluate.estimates import CHOICE, DOCUMENT, POSITION
-from marin.evaluate.windows import Window, choice_windows, document_windows, pack, shared_start
+from marin.evaluate.windows import Fork, Window, choice_windows, document_windows, pack, shared_start
 from marin.generate.text_model import TextModel
 from marin.train.scoring import first_guesses, rows_per_call, target_losses
+
+_ITEMS_AT_ONCE = 2048  # whose tokens are in memory
+_CACHED_TOKENS, _MOST_SLOTS = 16_384, 64  # on a device, unless the choices of one item need more
 
 
 @dataclass(frozen=True)
@@ -64,35 +68,56 @@ class Scorer:
             self.progress(min(finished / size, 1))
         return rows, positions
 
-    def choices(self, prompts: Input) -> np.ndarray:
-        """A `CHOICE` row for each choice of each item of a task."""
+    def choices(self, prompts: Input, *, share: bool = True) -> np.ndarray:
+        """A `CHOICE` row for each choice of each item of a task. Without `share` each choice reads its prompt anew."""
         counts = [len(prompt.continuations) for prompt in read_prompts(prompts)]
-        rows = np.zeros(sum(counts), CHOICE)
+        rows, numbers = np.zeros(sum(counts), CHOICE), itertools.count()
         is_cloze = max(counts) == 1
+        may_share = share and not is_cloze and self.model.sampler().has_cache
+        for some in itertools.batched(enumerate(read_prompts(prompts)), _ITEMS_AT_ONCE):
+            shared: list[Fork] = []
+            windows: list[Window] = []
+            for item, prompt in some:
+                choices, right = self._tokenized(prompt), (prompt.answer, *prompt.also_right)
+                own = list(itertools.islice(numbers, len(choices)))
+                for choice, (row, (tokens, _)) in enumerate(zip(own, choices, strict=True)):
+                    sizes = prompt.length(choice), len(prompt.continuations[choice].encode())
+                    rows[row] = item, 0, *sizes, choice in right, is_cloze, len(tokens) > self.context + 1
+                # Where an item does not fit, each choice keeps as much of the prompt as it can, so they share none.
+                if may_share and not rows["truncated"][own].any():
+                    shared.append(Fork.of(own, choices))
+                else:
+                    for row, (tokens, first) in zip(own, choices, strict=True):
+                        windows += choice_windows(row, tokens, first, self.context)
+            finished = itertools.chain(self._score_forks(shared, rows), self._score_windows(windows, rows, is_cloze))
+            for done in itertools.accumulate(finished):
+                self.progress((some[0][0] + len(some) * done / (len(shared) + len(windows))) / len(counts))
+        return rows
 
-        def windows() -> Iterator[Window]:
-            numbers = itertools.count()
-            for item, prompt in enumerate(read_prompts(prompts)):
-                right = prompt.answer, *prompt.also_right
-                for choice, (tokens, first) in enumerate(self._tokenized(prompt)):
-                    row, text = next(numbers), prompt.continuations[choice]
-                    sizes, is_right = (prompt.length(choice), len(text.encode())), choice in right
-                    rows[row] = item, 0, *sizes, is_right, is_cloze, len(tokens) > self.context + 1
-                    yield from choice_windows(row, tokens, first, self.context)
+    def _score_forks(self, forks: list[Fork], rows: np.ndarray) -> Iterator[int]:
+        """Add their losses to `rows`, reading each prefix once. Yields how many more are done."""
+        if not forks:
+            return
+        length = max(len(fork.prefix) + len(branch.tokens) - 1 for fork in forks for branch in fork.branches)
+        widest = max(len(fork.branches) for fork in forks)  # the branches of one prefix must share a device
+        slots = max(widest, min(_MOST_SLOTS, 1 << (_CACHED_TOKENS // length).bit_length() >> 1))
+        sampler = self.model.sampler(slots * jax.sharding.get_mesh().size, length)
+        items = ((fork.prefix.tolist(), [branch.tokens.tolist() for branch in fork.branches]) for fork in forks)
+        for fork, scores in zip(forks, sampler.score(items), strict=True):
+            for branch, score in zip(fork.branches, scores, strict=True):
+                rows["nats"][branch.row] -= branch.sign * score.logprob
+            yield 1
 
-        for batch in pack(windows(), rows_per_call(self.context), self.context):
-            arrays = batch.tokens, batch.segments, batch.targets
-            losses, guessed = (
-                first_guesses(self.model.network, *arrays)
-                if is_cloze
-                else (target_losses(self.model.network, *arrays), None)
-            )
+    def _score_windows(self, windows: list[Window], rows: np.ndarray, is_cloze: bool) -> Iterator[int]:
+        """Add their losses to `rows`. Yields how many more are done."""
+        for batch in pack(windows, rows_per_call(self.context), self.context):
+            arrays = self.model.network, batch.tokens, batch.segments, batch.targets
+            losses, guessed = first_guesses(*arrays) if is_cloze else (target_losses(*arrays), None)
             for window, place in batch.places:
                 rows["nats"][window.row] += losses[place].sum()
                 if guessed is not None:
                     rows["likeliest"][window.row] &= guessed[place].all()
-            self.progress(batch.places[-1][0].row / len(rows))
-        return rows
+            yield len(batch.places)
 
     def _tokenized(self, prompt: Prompt) -> list[tuple[np.ndarray, int]]:
         """Each choice's tokens, and the first that is scored.

@@ -1,7 +1,8 @@
-"""Cutting token sequences into windows that fit the context, and packing those into a model's batches."""
+"""Cutting token sequences into windows that fit the context, or into a prefix and its branches, to be scored."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,36 @@ def shared_start(sequences: list[np.ndarray]) -> int:
     shortest = min(map(len, sequences))
     differs = (np.stack([tokens[:shortest] for tokens in sequences]) != sequences[0][:shortest]).any(axis=0)
     return int(differs.argmax()) if differs.any() else shortest
+
+
+class Branch(NamedTuple):
+    """Tokens that follow a prefix. Their log-likelihood, times `sign`, counts towards the choice `row`."""
+
+    row: int
+    tokens: np.ndarray
+    sign: int
+
+
+@dataclass(frozen=True)
+class Fork:
+    """An item as the tokens that all its choices start with, and what follows those."""
+
+    prefix: np.ndarray
+    branches: list[Branch]
+
+    @classmethod
+    def of(cls, rows: list[int], choices: list[tuple[np.ndarray, int]]) -> "Fork":
+        """Each choice is its tokens, and the first that is scored.
+
+        In WinoGrande the choices part before the scored tokens, so what lies between is scored too and subtracted.
+        """
+        split = shared_start([tokens[:first] for tokens, first in choices])
+        branches = []
+        for row, (tokens, first) in zip(rows, choices, strict=True):
+            branches.append(Branch(row, tokens[split:].copy(), 1))
+            if first > split:
+                branches.append(Branch(row, tokens[split:first].copy(), -1))
+        return cls(choices[0][0][:split].copy(), branches)
 
 
 class Packed:

@@ -115,7 +115,15 @@ def test_a_set_of_one_document_gets_the_loss_that_training_logged(tiny, direct, 
 
 
 @pytest.mark.slow
-def test_choices_and_cloze_match_a_direct_computation(tiny, direct, tmp_path):
+def test_choices_and_cloze_match_a_direct_computation(tiny, direct, tmp_path, monkeypatch):
+    from marin.generate.sampler import Sampler
+
+    prefixes, score = [], Sampler.score
+
+    def watched(self, items):
+        return score(self, (prefixes.append(item[0]) or item for item in items))
+
+    monkeypatch.setattr(Sampler, "score", watched)
     long = "the ladder forecasts a hero and every rung is trained on text " * 3
     items = [
         {"ctx": "the ladder", "endings": ["is", "def return", "zzqq zzqq"], "label": 0},
@@ -137,7 +145,7 @@ def test_choices_and_cloze_match_a_direct_computation(tiny, direct, tmp_path):
     ]
     sets = {"choose": write_task(tmp_path, "choose", items), "fill": write_task(tmp_path, "fill", cloze[:2])}
     sets["join"] = write_task(tmp_path, "join", cloze[2:])
-    either = {"sentence": "_ is", "option1": "a", "option2": "def", "answer": 1}
+    either = {"sentence": "x _ is", "option1": "a", "option2": "def", "answer": 1}
     sets["either"] = write_task(tmp_path, "either", [either])
     step = evaluate("tasks", {"run": trained(tiny)}, sets)
     result = run(tiny, step)[step]
@@ -156,7 +164,9 @@ def test_choices_and_cloze_match_a_direct_computation(tiny, direct, tmp_path):
     assert rows_of(result, "fill")["nats"][1] == pytest.approx(cost("def x", "zzqq"), rel=1e-5)
     assert len(joined := direct.encode(f"x{word}")) == 3
     assert rows_of(result, "join")["nats"] == pytest.approx([direct.nats(joined)[-1]], rel=1e-5)
-    assert rows_of(result, "either")["nats"] == pytest.approx([cost("a", "is"), cost("def", "is")], rel=1e-5)
+    assert rows_of(result, "either")["nats"] == pytest.approx([cost("x a", "is"), cost("x def", "is")], rel=1e-5)
+    # Each item that fits is read once, up to where its choices part.
+    assert sorted(direct.tokenizer.decode(ids).strip() for ids in prefixes) == ["a hero", "the ladder", "x"]
     assert scores.macro is None
     assert (choose.shape, choose.first_prompt) == ("hellaswag", items[0]["ctx"])
 
