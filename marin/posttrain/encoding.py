@@ -40,52 +40,84 @@ class _Task:
     questions: np.ndarray
 
 
-def write_examples(config: TokenizeSamplesConfig, ctx: Context) -> None:
-    _template(config.tokenizer.path, config.tokenizer.label)
-    questions, evaluation = question_hashes(config.tasks), config.evaluation.path if config.evaluation else None
-    shards = [(source, shard) for source in config.sources for shard in list_shards(source.samples)]
-    tasks = [
-        _Task(
-            *(number, shard, config.kind, config.tokenizer.path, config.context, source.max_bad_records),
-            *(None if source.is_held_out else evaluation, questions),
-        )
-        for number, (source, shard) in enumerate(shards)
-    ]
-    index_bytes = sum(file.stat().st_size for file in config.evaluation.files) if config.evaluation else 0
-    done = list(map_shards(ctx, _encode_shard, tasks, memory=index_bytes))
-    parts, summaries, pieces = ctx.parts, collections.defaultdict(list), collections.defaultdict(list)
-    stored = fetch_all(read_array, [parts[part] / _ROWS_FILE for part, _ in done])
-    for (source, _), (_, summary), some in zip(shards, done, stored, strict=True):
-        summaries[source.name].append(summary)
-        pieces[source.name].append(some)
-    rows = {source: np.concatenate(pieces.pop(source.name)) for source in config.sources}
+@dataclass(frozen=True)
+class _Encoded:
+    """A shard that has been tokenized."""
 
-    held = np.concatenate([_held_prompts(source, each[:, _PROMPT], config.held_out) for source, each in rows.items()])
-    has_own = any(source.is_held_out for source in config.sources)
-    tables, sources = collections.defaultdict(list), []
-    for source, each in rows.items():
-        fits, is_held = each[:, _FITS] > 0, np.isin(each[:, _PROMPT], held)
-        is_copy = is_held & (has_own and not source.is_held_out)
-        train, held_out = each[fits & ~is_held], each[fits & is_held & ~is_copy]
+    source: SampleSource
+    part: str
+    summary: Json
+    rows: np.ndarray
+
+
+def write_examples(config: TokenizeSamplesConfig, ctx: Context) -> None:
+    shards = _encode_all(config, ctx)
+    by_source = {source: [shard for shard in shards if shard.source is source] for source in config.sources}
+    rows_of = {source: np.concatenate([shard.rows for shard in own]) for source, own in by_source.items()}
+    held = np.concatenate([_held_prompts(each, rows[:, _PROMPT], config.held_out) for each, rows in rows_of.items()])
+    has_held_files = any(source.is_held_out for source in config.sources)
+
+    tables: dict[str, list[np.ndarray]] = {TRAIN: [], HELD_OUT: []}
+    sources: list[Json] = []
+    for source, rows in rows_of.items():
+        fits, is_held = rows[:, _FITS] > 0, np.isin(rows[:, _PROMPT], held)
+        # Where the user's own files are the held-out part, other examples with their prompts are in neither part.
+        is_copy = is_held & (has_held_files and not source.is_held_out)
+        train, held_out = rows[fits & ~is_held], rows[fits & is_held & ~is_copy]
         tables[TRAIN].append(train[:, :_TRAINED])
         tables[HELD_OUT].append(held_out[:, :_TRAINED])
-        counts = {"examples": len(train), "held_out": len(held_out), "held_out_copies": int((fits & is_copy).sum())}
-        counts |= {"tokens": int(train[:, LENGTHS:_TRAINED].sum()), "trained_tokens": int(train[:, _TRAINED].sum())}
-        figures = {"name": source.name, "weight": source.weight or len(train), **counts}
-        sources.append(figures | _left_out(source, each, summaries[source.name]))
-        _report(source, sources[-1], config, ctx)
-    for name, some in tables.items():
-        write_array(ctx.output / f"{name}.npy", np.concatenate(some))
-    total = sum(source["weight"] for source in sources)
+        figures = {
+            "name": source.name,
+            "weight": source.weight or len(train),
+            "examples": len(train),
+            "tokens": int(train[:, LENGTHS:_TRAINED].sum()),
+            "trained_tokens": int(train[:, _TRAINED].sum()),
+            "held_out": len(held_out),
+            "held_out_copies": int((fits & is_copy).sum()),
+            **_left_out(source, rows, [shard.summary for shard in by_source[source]]),
+        }
+        _report(source, figures, config, ctx)
+        sources.append(figures)
+
+    for name, pieces in tables.items():
+        write_array(ctx.output / f"{name}.npy", np.concatenate(pieces))
+    total = sum(figures["weight"] for figures in sources)
     stats = {
         "format": FORMAT,
         "kind": config.kind,
         "context": config.context,
-        "bytes": sum(summary["bytes"] for _, summary in done),
-        "sources": [source | {"weight": source["weight"] / total} for source in sources],
-        "shards": [{"part": part, "source": source.name} for (source, _), (part, _) in zip(shards, done, strict=True)],
+        "bytes": sum(shard.summary["bytes"] for shard in shards),
+        "sources": [figures | {"weight": figures["weight"] / total} for figures in sources],
+        "shards": [{"part": shard.part, "source": shard.source.name} for shard in shards],
     }
     write_json(ctx.output / STATS, stats)
+
+
+def _encode_all(config: TokenizeSamplesConfig, ctx: Context) -> list[_Encoded]:
+    _template(config.tokenizer.path, config.tokenizer.label)  # a fault of the template shows once, and with no line
+    questions, evaluation = question_hashes(config.tasks), config.evaluation.path if config.evaluation else None
+    shards = [(source, shard) for source in config.sources for shard in list_shards(source.samples)]
+    tasks = [
+        _Task(
+            number=number,
+            shard=shard,
+            kind=config.kind,
+            tokenizer=config.tokenizer.path,
+            context=config.context,
+            allowed=source.max_bad_records,
+            evaluation=None if source.is_held_out else evaluation,
+            questions=questions,
+        )
+        for number, (source, shard) in enumerate(shards)
+    ]
+    index_bytes = sum(file.stat().st_size for file in config.evaluation.files) if config.evaluation else 0
+    summaries = dict(map_shards(ctx, _encode_shard, tasks, memory=index_bytes))
+    parts = ctx.parts
+    tables = fetch_all(read_array, [parts[part] / _ROWS_FILE for part in summaries])
+    return [
+        _Encoded(source, part, summaries[part], rows)
+        for (source, _), part, rows in zip(shards, summaries, tables, strict=True)
+    ]
 
 
 def _template(tokenizer: UPath, label: str = "") -> ChatTemplate:

@@ -149,6 +149,12 @@ def test_what_is_too_long_is_counted_and_never_cut(kitchen, capfd):
         kitchen.read(Chats(file), context=4)
 
 
+def test_a_tokenizer_that_was_stored_without_its_template_says_how_to_mend_that(kitchen):
+    write_tokenizer(kitchen.folder / "tokenizer", None)
+    with pytest.raises(MarinError, match=r"has no chat template.*--rerun '\^.*/\(fetch\|tokenizer\)"):
+        kitchen.read(Chats(kitchen.file("chats.jsonl", SUMS[:1])))
+
+
 def test_tool_calls_that_the_template_passes_over_are_counted(kitchen):
     file = kitchen.file(
         "chats.jsonl", [{"messages": [*turns("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]}]

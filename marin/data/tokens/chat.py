@@ -128,9 +128,9 @@ class ChatTemplate:
     def writes_calls(self) -> bool:
         """Whether the template has a way to write a tool call. Many pass over one, and leave its turn empty."""
         call = {"type": "function", "id": "123456789", "function": {"name": (name := _secret()), "arguments": {}}}
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
         try:
-            return name in self._run(messages)
+            return name in self._run([{"role": "user", "content": "?"}, answer])
         except MarinError:  # then it does not pass over them
             return True
 
