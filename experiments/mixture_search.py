@@ -30,7 +30,7 @@ class Options(hero_535b.Options):
     phase: str = "pretrain"  # whose weights to choose: pretrain or midtrain
     runs: int | None = None  # proxies in the swarm. Left out: 3 for each weight, and at least 16
     objective: dict[str, float] | None = None  # held-out sets to favour, as '{code: 2, manuals: 1}'. Left out: all
-    rung: int | None = None  # the rung whose size the proxies have. Left out: the smallest with 100 updates
+    rung: int | None = None  # make every proxy a whole copy of this rung. Left out: a small or shortened one
     seeds: int = 1  # of each of the two ladders. Each further one trains both again, and measures the noise
     name: str = "mixture"  # of this search's steps, so that several can stand side by side
     hero: bool = False  # also train the hero on the chosen weights

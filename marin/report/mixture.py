@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.stored import write_stored
+from marin.data.selection import read_weights
 from marin.drawing import vega
 from marin.drawing.vega import Spec
 from marin.report.step import JSON_FILE, PAGE_FILE
@@ -69,7 +70,8 @@ def write_mixture_report(config: MixtureReportConfig, ctx: Context) -> None:
         (ctx.output / f"{name}.pdf").write_bytes(to_pdf(svg))
 
     summary = _summary(comparison, label)
-    found = {"summary": summary, "verdict": variant.ladder.verdict, "weights": fit.best.weights}
+    weights = read_weights(config.fit)  # as they are trained on, without any that are too small for a sequence
+    found = {"summary": summary, "verdict": variant.ladder.verdict, "weights": weights}
     write_stored(ctx.output / JSON_FILE, found | {"fit": asdict(fit), "comparison": asdict(comparison)})
     environment = template_environment("marin.report")
     environment.filters["times"] = times

@@ -14,7 +14,7 @@ from marin.basics.numeric import six_digits
 from marin.errors import MarinError
 from marin.scaling.law import Array
 from marin.scaling.mixtures.law import Surface
-from marin.scaling.mixtures.objective import fewest_runs, objective_shares
+from marin.scaling.mixtures.objective import fewest_runs, listed, objective_shares
 from marin.scaling.mixtures.proposal import Region, best_mixture, within
 from marin.scaling.mixtures.results import MixtureFit, Prediction, SourceRange, Validation
 from marin.scaling.mixtures.swarm_table import Swarm
@@ -121,7 +121,7 @@ def _usable(swarm: Swarm, objective: Mapping[str, float] | None) -> Swarm:
         )
     kept = np.array([len(np.unique(swarm.mixtures[known], axis=0)) >= needed for known in ~np.isnan(swarm.losses.T)])
     thin = [name for name, enough in zip(swarm.sets, kept, strict=True) if not enough]
-    lack = f"Fewer than {needed} different mixtures have a loss for {first_few(thin, _MOST_NAMED)}"
+    lack = f"Fewer than {needed} different mixtures have a loss for {listed(thin)}"
     if not kept.any() or any((objective or {}).get(name) for name in thin):
         raise MarinError(f"The swarm cannot support an answer. {lack}. Score more runs, or choose other sets.")
     losses, notes = swarm.losses[:, kept], [*swarm.notes, *[f"{lack}, so it is left out."] * bool(thin)]
@@ -135,7 +135,7 @@ def _usable(swarm: Swarm, objective: Mapping[str, float] | None) -> Swarm:
 def _caps(swarm: Swarm, budget: Budget | None) -> Array:
     caps = budget.caps if budget else {}
     if unknown := [name for name in caps if name not in swarm.sources]:
-        raise MarinError(f"The swarm has no source {unknown[0]!r}. Its sources are {first_few(swarm.sources, 30)}.")
+        raise MarinError(f"The swarm has no source {unknown[0]!r}. Its sources are {listed(swarm.sources)}.")
     if budget and (room := sum(caps.get(name, 1) for name in swarm.sources)) < 1 - 1e-12:
         raise MarinError(
             f"Within the cap on epochs the sources give {short_count(room * budget.tokens)} tokens, and the hero needs "
@@ -171,17 +171,16 @@ def _cross_validate(swarm: Swarm) -> Array:
 
 
 def _validation(predicted: Array, actual: Array) -> Validation:
-    known = ~np.isnan(actual)
-    listed = (
-        [six_digits(loss) if has else None for loss, has in zip(each, known, strict=True)]
-        for each in (predicted, actual)
-    )
-    if not known.any():
+    if not (known := ~np.isnan(actual)).any():
         raise MarinError("No run has a loss for every set of the objective. Score more runs, or choose other sets.")
+
+    def by_run(losses: Array) -> list[float | None]:
+        return [six_digits(loss) if has_loss else None for loss, has_loss in zip(losses, known, strict=True)]
+
     said, true = predicted[known], actual[known]
     correlation = np.corrcoef(_ranks(said), _ranks(true))[0, 1] if np.ptp(said) and np.ptp(true) else 0.0
-    figures = correlation, abs(said - true).mean(), abs(true - true.mean()).mean()
-    return Validation(*map(six_digits, figures), *listed)  # type: ignore[call-arg, arg-type]
+    error, spread = (six_digits(abs(true - guess).mean()) for guess in (said, true.mean()))
+    return Validation(six_digits(correlation), error, spread, by_run(predicted), by_run(actual))
 
 
 def _ranks(values: Array) -> Array:

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Collection, Mapping
 
-from marin.basics.formatting import first_few
+from marin.basics.formatting import first_few, printable
 from marin.basics.numeric import is_number
 from marin.errors import MarinError
 
 MOST_RUNS, MOST_SOURCES, MOST_SETS = 10_000, 500, 200
 
 _FEWEST_RUNS = 8  # with fewer, even a perfect ranking could be luck
+
+
+def listed(names: Collection[str]) -> str:
+    """Names from a user's table, for an error message."""
+    return printable(first_few(list(names), 30))
 
 
 def fewest_runs(sources: int) -> int:
@@ -24,7 +29,7 @@ def objective_shares(objective: Mapping[str, float] | None, sets: Collection[str
         raise MarinError(f"The objective is {objective!r}. Give each set's weight, as {{'wiki': 2, 'code': 1}}.")
     for name, weight in objective.items():
         if name not in sets:
-            raise MarinError(f"The objective names {name!r}, but the sets are {first_few(list(sets), 30)}.")
+            raise MarinError(f"The objective names {name!r}, but the sets are {listed(sets)}.")
         if not is_number(weight) or not 0 <= weight < math.inf:
             raise MarinError(f"The objective's weight of {name!r} is {weight!r}. Give a number that is 0 or more.")
     if not 0 < (total := sum(objective.values())) < math.inf:

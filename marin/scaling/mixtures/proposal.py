@@ -10,6 +10,7 @@ from marin.scaling.law import Array
 
 _STARTS = 3  # of the best runs, beside the swarm's centre
 _STEP = 1e-6  # of the differences that stand in for a gradient
+_TOLERANCE = 1e-5  # of the objective, as a share of its spread over the runs
 _SLACK = 1e-6
 _REACH = 0.1  # of the range of a source's shares, by which its cap may push it below the least that was tried
 
@@ -59,10 +60,12 @@ def best_mixture(objective: Callable[[Array], Array], tried: Array, region: Regi
     losses = objective(tried)
     centre, scale = losses.mean(), losses.std() or 1.0
 
-    def loss_and_slopes(roots: Array) -> tuple[float, Array]:
-        shares = np.square([roots, *(roots + _STEP * np.eye(len(roots)))])
-        scaled = (objective(shares / shares.sum(axis=1, keepdims=True)) - centre) / scale
-        return scaled[0], (scaled[1:] - scaled[0]) / _STEP
+    def scaled(roots: Array) -> Array:
+        shares = np.square(np.atleast_2d(roots))
+        return (objective(shares / shares.sum(axis=1, keepdims=True)) - centre) / scale
+
+    def slopes(roots: Array) -> Array:
+        return (scaled(roots + _STEP * np.eye(len(roots))) - scaled(roots)) / _STEP
 
     constraints = [
         {"type": "eq", "fun": lambda roots: roots @ roots - 1, "jac": lambda roots: 2 * roots},
@@ -70,10 +73,8 @@ def best_mixture(objective: Callable[[Array], Array], tried: Array, region: Regi
     ]
     bounds = list(zip(np.sqrt(low), np.sqrt(high), strict=True))
     starts = [region.most_central, *(within(run, low, high) for run in tried[losses.argsort()[:_STARTS]])]
-    ends = [
-        minimize(loss_and_slopes, np.sqrt(start), jac=True, method="SLSQP", bounds=bounds, constraints=constraints).x
-        for start in starts
-    ]
+    settings = dict(jac=slopes, method="SLSQP", bounds=bounds, constraints=constraints, tol=_TOLERANCE)
+    ends = [minimize(lambda roots: scaled(roots)[0], np.sqrt(start), **settings).x for start in starts]
     # The optimizer may stop early or a little outside, so its answers compete with the runs themselves.
     found = np.array([*starts, *(within(end**2, low, high) for end in ends), *tried[(tried <= high).all(axis=1)]])
     found = found[region.holds(found)]

@@ -27,6 +27,8 @@ from marin.train import RunSpec, midtrain, pretrain, read_run, train
 SWARM_FILE, FIT_FILE = "swarm.csv", "mixture_fit.json"
 
 _RUNS_PER_KEY, _USUAL_RUNS = 3, 16  # a swarm has so many runs for each key, and at least so many, unless told otherwise
+_SHORTENED = 1 / 3  # of the first rung's tokens. Whole copies of it would cost a small ladder's time several times over
+_TRAINED_PER_SCORED = 16  # tokens, for each set. A run is scored 20 times, which could otherwise outlast its training
 _FEWEST_UPDATES = 100  # in a shorter run, the order of the data matters as much as its mixture
 _QUALITY_BANDS = ("1-3", "4-5")  # a cell for each of the five levels would need two and a half times the runs
 
@@ -124,10 +126,19 @@ def search_mixture(
 
 
 def _default_proxy(design: Design, phase: str) -> RunSpec:
-    """The smallest rung that is long enough, or else the largest."""
-    rungs = sorted(design.rung_runs, key=lambda run: run.total_flops)
-    long_enough = (run for run in rungs if run.steps - run.pretrain_steps * (phase == "midtrain") >= _FEWEST_UPDATES)
-    return next(long_enough, rungs[-1])
+    """The cheapest run with enough updates in the phase, among the rungs and a shortened first rung. Else the largest.
+
+    Proxies for midtraining train only the end of a run, and are short enough as they are.
+    """
+    runs = design.rung_runs
+    if phase == "pretrain":
+        size = dataclasses.replace(design.rungs[0], tokens=_SHORTENED * runs[0].total_tokens)
+        (short,) = dataclasses.replace(design, rungs=(size,)).rung_runs
+        scored = min(short.eval_tokens, max(1, short.total_tokens // _TRAINED_PER_SCORED))
+        runs = [dataclasses.replace(short, eval_tokens=scored), *runs]
+    runs = sorted(runs, key=lambda run: run.total_flops)
+    long_enough = (run for run in runs if run.steps - run.pretrain_steps * (phase == "midtrain") >= _FEWEST_UPDATES)
+    return next(long_enough, runs[-1])
 
 
 def _keys(name: str, over: str | Sequence[str], corpus: Corpus, phase: str) -> list[str]:

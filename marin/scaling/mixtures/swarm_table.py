@@ -13,7 +13,7 @@ from marin.basics.formatting import first_few
 from marin.basics.number_text import decimal_mark_of, parse_score
 from marin.errors import MarinError
 from marin.scaling.law import Array
-from marin.scaling.mixtures.objective import MOST_RUNS, MOST_SETS, MOST_SOURCES
+from marin.scaling.mixtures.objective import MOST_RUNS, MOST_SETS, MOST_SOURCES, listed
 from marin.scaling.tables import SUMMARY_ROWS, Row, name_key, read_rows
 
 WEIGHT, LOSS = "weight", "loss"
@@ -80,7 +80,7 @@ def read_candidates(
     rows, notes = _rows(path, columns or {}, [], encoding)
     known, named = {name_key(source): source for source in sources}, _family(rows, WEIGHT)
     if not named:
-        raise MarinError(f"{path} has no column weight.<source>. Give it the swarm's, such as weight.{sources[0]}.")
+        raise MarinError(f"{path} has no column weight.<source>. The swarm's sources are {listed(sources)}.")
     weights = np.zeros((len(rows), len(sources)))
     for name, column in zip(named, _weights(path, rows, list(named.values())).T, strict=True):
         if source := name if name in sources else known.get(name_key(name)):
@@ -88,7 +88,7 @@ def read_candidates(
         elif column.any():
             raise MarinError(
                 f"{path} gives weight to {name!r}, which the swarm does not have. "
-                f"Remove it, or correct its name. The swarm's sources are {first_few(sources, 30)}."
+                f"Remove it, or correct its name. The swarm's sources are {listed(sources)}."
             )
     totals = weights.sum(axis=1)
     if odd := [str(row.number) for row, total in zip(rows, totals, strict=True) if not _whole_of(total[None])]:
