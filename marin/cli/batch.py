@@ -62,7 +62,7 @@ def _tuning_batch(arguments: argparse.Namespace, record: RunRecord) -> None:
     if record.config["method"]["kind"] == "rl":
         raise MarinError(
             f"{arguments.name} trained on its own answers, which cannot be drawn again. "
-            f"A sample of them is in the folder {FEED}/ of its result and of each checkpoint."
+            f"`read_rollouts` gives a sample of them, from {FEED}/ in its result and in each checkpoint."
         )
     rows = list(trace_rows(record, arguments.step, arguments.limit))
     if arguments.json:

@@ -68,6 +68,8 @@ def train_stretch(
                 if not config.may_diverge:
                     raise
                 run.diverged_at = error.step
+            finally:
+                feed.close()
     if ctx.rank == 0:
         write_history(run, ctx.output)
         if (last := ctx.parts.get(checkpoint_name(run.step))) and (last / FEED).exists():

@@ -42,6 +42,9 @@ class Feed:
         """Files to save in a checkpoint that is made now. The step's output gets those of its last."""
         return {}
 
+    def close(self) -> None:
+        """End what the feed has started."""
+
 
 def updates(
     run: RunSpec, state: TrainState, next_batch: BatchSource, objective: BatchObjective = NEXT_TOKEN

@@ -112,14 +112,17 @@ class Snapshot:
             exec(compile(module.source, module.path, "exec", dont_inherit=True), target.__dict__)
 
 
+def current_snapshot() -> Snapshot | None:
+    return next((finder for finder in sys.meta_path if isinstance(finder, Snapshot)), None)
+
+
 def installed_snapshot() -> str | None:
-    return next((finder.id for finder in sys.meta_path if isinstance(finder, Snapshot)), None)
+    return snapshot.id if (snapshot := current_snapshot()) else None
 
 
 def loaded_code() -> Loaded:
     """For an attempt's record: the user's modules in this process, as the snapshot or the disk has them."""
-    snapshot = next((finder for finder in sys.meta_path if isinstance(finder, Snapshot)), None)
-    return _loaded_code(snapshot, tuple(sys.modules))
+    return _loaded_code(current_snapshot(), tuple(sys.modules))
 
 
 @functools.lru_cache(maxsize=1)  # most steps load nothing new

@@ -1,0 +1,1 @@
+"""Reinforcement learning: the step, its rewards, its rollouts and its objective."""
