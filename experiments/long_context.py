@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import hero_535b
 
 from marin import ExecutorStep, MarinError, Outcome, executor_main
-from marin.data import mix
+from marin.data import Corpus, mix
 from marin.evaluate import evaluate, export, read_scores
 from marin.executor import Action
 from marin.model import ModelConfig, OptimizerConfig, recipe_optimizer
-from marin.train import average, checkpoint, train
+from marin.train import RunSpec, average, checkpoint, train
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,33 @@ class Options(hero_535b.Options):
     rope_theta: float | None = None  # the new rotary base. Left out, it grows by the same factor
     share: float = 0.1  # the new phase's tokens, as a share of the hero's
     rung: int | None = None  # lengthen this rung in place of the hero
+
+
+def lengthen(
+    name: str,
+    start: ExecutorStep,
+    base: RunSpec,
+    corpus: Corpus,
+    factor: int,
+    steps: int,
+    rope_theta: float | None = None,
+) -> ExecutorStep:
+    """Longer sequences and fewer of them, under a new schedule that warms up to a fifth of `base`'s peak rates."""
+    short, batch = base.model, max(1, base.batch // factor)
+    assert isinstance(short, ModelConfig) and isinstance(base.optimizer, OptimizerConfig)  # the recipe's
+    context, window = factor * short.context, factor * short.window
+    rope_theta = factor * short.rope_theta if rope_theta is None else rope_theta
+    rates = {"lr": base.optimizer.lr / 5, "adam_lr": base.optimizer.adam_lr / 5}
+    run = dataclasses.replace(
+        base,
+        model=dataclasses.replace(short, context=context, window=window, rope_theta=rope_theta),
+        optimizer=recipe_optimizer(base.total_tokens, batch * context, short.width, warmup=0.1, **rates),
+        batch=batch,
+        steps=steps,
+        operation=base.operation.fitted_to(batch),
+    )
+    text = mix(f"{name}/mix", corpus, "midtrain", tokens=run.total_tokens, context=context)
+    return train(f"{name}/train", start=start, run=run, mixture=text, eval_sets=corpus.eval)
 
 
 def build(options: Options) -> list[ExecutorStep] | Action:
@@ -39,27 +66,13 @@ def build(options: Options) -> list[ExecutorStep] | Action:
         name += f"/rung{options.rung}"
         start, base = voyage.rungs[f"rung{options.rung}"], voyage.design.rung_runs[options.rung - 1]
 
-    # Longer sequences and fewer of them, under a new schedule that warms up to a fifth of the first run's peak rates.
-    short, batch = base.model, max(1, base.batch // options.factor)
-    assert isinstance(short, ModelConfig) and isinstance(base.optimizer, OptimizerConfig)  # the recipe's
-    context, window = options.factor * short.context, options.factor * short.window
-    rope_theta = options.factor * short.rope_theta if options.rope_theta is None else options.rope_theta
-    rates = {"lr": base.optimizer.lr / 5, "adam_lr": base.optimizer.adam_lr / 5}
-    run = dataclasses.replace(
-        base,
-        model=dataclasses.replace(short, context=context, window=window, rope_theta=rope_theta),
-        optimizer=recipe_optimizer(base.total_tokens, batch * context, short.width, warmup=0.1, **rates),
-        batch=batch,
-        steps=max(20, round(options.share * base.steps)),
-        operation=base.operation.fitted_to(batch),
-    )
-    text = mix(f"{name}/mix", corpus, "midtrain", tokens=run.total_tokens, context=context)
-    longer = train(f"{name}/train", start=start, run=run, mixture=text, eval_sets=corpus.eval)
+    steps = max(20, round(options.share * base.steps))
+    longer = lengthen(name, start, base, corpus, options.factor, steps, options.rope_theta)
 
     # A run, an average and an export are all models, so each goes wherever one is taken.
-    soup = average(f"{name}/average", [checkpoint(longer, round(share * run.steps)) for share in (0.8, 0.9, 1)])
+    soup = average(f"{name}/average", [checkpoint(longer, round(share * steps)) for share in (0.8, 0.9, 1)])
     models = {"before": start, "after": longer, "average": soup}
-    scores = evaluate(f"{name}/evaluate", models, corpus.eval, context=context, by_position=True)
+    scores = evaluate(f"{name}/evaluate", models, corpus.eval, context=longer.config.model.context, by_position=True)
     return hero_535b.unless_preflight([scores, export(f"{name}/export", soup, evaluation=scores)], options)
 
 

@@ -20,6 +20,7 @@ def write_samples(folder):
     write_tokenizer(write_model(folder / "instruct", "llama"))
     (folder / "chats.jsonl").write_text(json.dumps({"messages": turns("Hi!", "Ahoy!")}))
     (folder / "pairs.jsonl").write_text(json.dumps({"prompt": "Hi!", "chosen": "Ahoy!", "rejected": "Hello."}))
+    (folder / "problems.jsonl").write_text(json.dumps({"prompt": "2+2=", "answer": "4"}))
     (folder / "notes.txt").write_text("the ladder forecasts the hero")
 
     def table(name, heading, rows):
