@@ -6,18 +6,22 @@ CASES holds a folder for each case, with `ladder.csv` (the small runs) and `targ
 names agree up to the first underscore come from one source, and each source counts once.
 
 The default method's constants were chosen with such ladders in view, so its plain score flatters it. The rows "left
-out" forget them. They draw settings of the constants at random and rank them on the other sources. Each source is then
-scored with the best setting, or with the middle of the best tenth, and with an interval whose width was set there too.
-The row "the bend" forgets only the one constant that the second revision added.
+out" forget them, and score each source with constants that the other sources chose:
+
+- The bend is the one under which their ladders are likeliest, which takes no target. In the rows "by error" it is
+  drawn and ranked with the other constants instead.
+- The other constants are the best of many random settings, or the middle of the best tenth.
+- The interval is the narrowest that holds all their targets. Fewer than nine sources cannot place a 90% bound lower.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, median
 
@@ -30,7 +34,7 @@ from marin.scaling.estimator import Estimator, sizes_of
 from marin.scaling.fitting import fit_ladder
 from marin.scaling.forecaster import extrapolate
 from marin.scaling.ladder_table import read_table
-from marin.scaling.law import Priors
+from marin.scaling.law import Priors, predict_losses
 from marin.scaling.verdict import JUDGED_FROM
 
 METHODS = [Method(), Method("first"), Method("fixed-floor", floor=1.5), Method("free-floor"), Method("chinchilla")]
@@ -99,35 +103,48 @@ def summary(cases: list[Case], scores: Mapping[str, Scores]) -> list[str]:
     return [f"{value:.2f}" for value in (means[0], worst, *means[1:], cases_covered)]
 
 
+def fitted_rungs(fitted: Fit) -> tuple[np.ndarray, np.ndarray]:
+    rungs = [rung for rung in fitted.rungs if rung.fitted]
+    return sizes_of([rung.curve for rung in rungs]), np.array([rung.final_loss for rung in rungs])
+
+
 def final_misses(case: Case, fitted: Fit, estimator: Estimator) -> tuple[np.ndarray, np.ndarray]:
     """Errors and half-widths of the final losses, in log loss. Without the curve, this is quick enough to search."""
-    rungs, runs = [rung for rung in fitted.rungs if rung.fitted], [run for run in case.targets if run.finished]
-    losses = np.array([rung.final_loss for rung in rungs])
-    forecast, widths = estimator.estimate(sizes_of([rung.curve for rung in rungs]), losses, sizes_of(runs), min(losses))
+    (sizes, losses), runs = fitted_rungs(fitted), [run for run in case.targets if run.finished]
+    forecast, widths = estimator.estimate(sizes, losses, sizes_of(runs), losses.min())
     return np.abs(np.log(forecast / [run.points[-1].loss for run in runs])), widths
 
 
 class Search:
-    """Settings of the constants, each with its final error on every case that has one."""
+    """Chooses constants on all the sources but one."""
 
-    def __init__(self, cases: list[Case], settings: list[Priors]) -> None:
+    def __init__(self, cases: list[Case], count: int) -> None:
+        draw = random.Random(0)
+        self.drawn = [Priors(**{name: draw.choice(values) for name, values in CHOICES.items()}) for _ in range(count)]
         ended = [case for case in cases if any(run.finished for run in case.targets)]
         self.fits = [(case, fit_ladder(case.ladder, Estimator())) for case in ended]
-        self.errors = {
-            priors: [
-                (case, final_misses(case, fitted, Estimator(priors=priors))[0].mean()) for case, fitted in self.fits
-            ]
-            for priors in settings
-        }
+        self.errors = functools.cache(self._errors)
 
-    def choose(self, without: str, best: int) -> Estimator:
-        """The middle of the `best` settings on the other sources, with the narrowest interval that holds 90% there."""
-        ranked = sorted(self.errors, key=lambda at: by_source(p for p in self.errors[at] if p[0].source != without))
+    def _errors(self, priors: Priors) -> list[tuple[Case, float]]:
+        return [(case, final_misses(case, fitted, Estimator(priors=priors))[0].mean()) for case, fitted in self.fits]
+
+    def likeliest_bend(self, without: str) -> float:
+        def evidence(fitted: Fit, bend: float) -> float:
+            sizes, losses = fitted_rungs(fitted)
+            return predict_losses(sizes, losses, sizes[:1], Priors(bend=bend), losses.min()).evidence
+
+        others = [(case, fitted) for case, fitted in self.fits if case.source != without]
+        return max(BENDS, key=lambda bend: by_source((case, evidence(fitted, bend)) for case, fitted in others))
+
+    def choose(self, without: str, best: int, bend: float | None) -> Estimator:
+        """The middle of the `best` settings, which all have this `bend` if one is given, and an interval for it."""
+        settings = self.drawn if bend is None else [replace(priors, bend=bend) for priors in self.drawn]
+        ranked = sorted(settings, key=lambda at: by_source(p for p in self.errors(at) if p[0].source != without))
         priors = Priors(**{name: median(getattr(setting, name) for setting in ranked[:best]) for name in CHOICES})
         for width in WIDTHS_PER_DROP:
             estimator = Estimator(priors=priors, width_per_drop=width)
-            misses = [(case, final_misses(case, fit, estimator)) for case, fit in self.fits if case.source != without]
-            if by_source((case, np.mean(error <= allowed)) for case, (error, allowed) in misses) >= 0.9:
+            misses = (final_misses(case, fit, estimator) for case, fit in self.fits if case.source != without)
+            if all((error <= allowed).all() for error, allowed in misses):
                 break
         return estimator
 
@@ -146,19 +163,15 @@ def main() -> None:
 
     results = {str(method): {case.name: score(case, Estimator.of(method)) for case in cases} for method in METHODS}
     sources = {case.source for case in cases}
-    draw = random.Random(0)
-    drawn = [Priors(**{name: draw.choice(CHOICES[name]) for name in CHOICES}) for _ in range(arguments.settings)]
-    search = Search(cases, drawn) if drawn and len(sources) > 2 else None
+    search = Search(cases, arguments.settings) if arguments.settings and len(sources) > 2 else None
     if search:
-        rules = {
-            "left out: best tenth": (search, max(len(drawn) // 10, 1)),
-            "left out: best": (search, 1),
-            "left out: the bend": (Search(cases, [Priors(bend=bend) for bend in BENDS]), 1),
-        }
-        for label, (among, best) in rules.items():
-            chosen = {source: among.choose(source, best) for source in sorted(sources)}
-            results[label] = {case.name: score(case, chosen[case.source]) for case in cases}
-            print(f"{label}: the bends are", {source: each.priors.bend for source, each in chosen.items()})
+        likeliest = {source: search.likeliest_bend(source) for source in sorted(sources)}
+        print("The likeliest bend without each source:", likeliest, end="\n\n")
+        tenth = max(arguments.settings // 10, 1)
+        for rule, bends in {"left out": likeliest, "left out, by error": {}}.items():
+            for label, best in {"best tenth": tenth, "best": 1}.items():
+                chosen = {source: search.choose(source, best, bends.get(source)) for source in sources}
+                results[f"{rule}: {label}"] = {case.name: score(case, chosen[case.source]) for case in cases}
 
     def errors(figures: Scores) -> str:
         return " / ".join(f"{figures[name]:.2f}" if name in figures else "-" for name in ("final", "curve"))
@@ -169,7 +182,7 @@ def main() -> None:
     rows = [[label, *summary(cases, scores)] for label, scores in results.items()]
     print_table(["Method", "Final", "Worst final", "Curve", "Covered", "Half-width", "Covered, by case"], rows)
     if search:
-        typical = 100 * median(map(by_source, search.errors.values()))
+        typical = 100 * median(by_source(search.errors(priors)) for priors in search.drawn)
         print(f"\nThe median of the {arguments.settings} random settings has a final error of {typical:.2f}%.")
 
 

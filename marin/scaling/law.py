@@ -76,6 +76,7 @@ class Prediction:
     noise: float  # of a single run
     floor: float  # the laws' mean floor and its spread, both in nats
     floor_spread: float
+    evidence: float  # the log likelihood of the ladder, up to a term that the bend does not change
 
 
 def predict_losses(sizes: Array, losses: Array, targets: Array, priors: Priors, best_final: float) -> Prediction:
@@ -106,7 +107,8 @@ def predict_losses(sizes: Array, losses: Array, targets: Array, priors: Priors, 
     )
     log_weights = evidence + _LOG_PRIOR - 0.5 * np.log(_ROUGHNESS) ** 2
     weights = np.exp(np.maximum(log_weights - log_weights.max(), -60))  # Weights that underflow are slow to compute.
-    weights /= weights.sum()
+    total = weights.sum()
+    weights /= total
 
     # Each law forecasts its own value, plus the share of the rungs' residuals that carries over to the target.
     mean, square, unexplained = np.zeros((3, len(targets)))
@@ -130,6 +132,7 @@ def predict_losses(sizes: Array, losses: Array, targets: Array, priors: Priors, 
         noise=float(np.sqrt((weights * _ROUGHNESS**2).sum())) * priors.noise,
         floor=mean_floor,
         floor_spread=float(np.sqrt((weights * (floor - mean_floor) ** 2).sum())),
+        evidence=float(log_weights.max() + np.log(total)),
     )
 
 

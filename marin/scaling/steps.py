@@ -92,10 +92,13 @@ def run_task_forecast(config: TaskForecastConfig, ctx: Context) -> None:
     from marin.scaling.scores.forecasts import with_sets_and_tasks
 
     outlook, scores = read_forecast(config.forecast), read_scores(config.scores)
-    fitted = outlook.fit
-    rungs = [replace(rung, curve=with_scores(rung.curve, scores.get(rung.curve.run))) for rung in fitted.rungs]
+    fitted, tasks = outlook.fit, (task for model in scores.values() for task in model.tasks.items())
+    unbounded = sorted({name for name, task in tasks if task.written and not task.written.is_share})
+    notes = [f"There is no forecast of {name}, since its metric is not a share from 0 to 1." for name in unbounded]
+    rungs = [replace(at, curve=with_scores(at.curve, scores.get(at.curve.run), unbounded)) for at in fitted.rungs]
+    fitted = replace(fitted, rungs=rungs, notes=[*fitted.notes, *notes])
     priors = Estimator.of(fitted.method, fitted.revision).priors
-    result = with_sets_and_tasks(replace(outlook, fit=replace(fitted, rungs=rungs)), priors)
+    result = with_sets_and_tasks(replace(outlook, fit=fitted), priors)
     (ctx.output / LADDER_FILE).write_text(write_table(rung.curve for rung in rungs), encoding="utf-8")
     (ctx.output / FORECAST_FILE).write_text(json.dumps(result.to_json(), indent=1))
 

@@ -75,9 +75,9 @@ class _Fields:
 
     def _of(self, heading: str) -> list[str]:
         family, _, name = (" ".join(part.split()) for part in heading.partition("."))
-        is_member = name and _simplified(family) in self.families and not name.endswith(("__MIN", "__MAX"))
-        own = [f"{_simplified(family)}.{name}"] if is_member else []
-        return [field for field in self.by_heading.get(_simplified(heading), []) if field not in own] + own
+        is_member = name and simplified(family) in self.families and not name.endswith(("__MIN", "__MAX"))
+        own = [f"{simplified(family)}.{name}"] if is_member else []
+        return [field for field in self.by_heading.get(simplified(heading), []) if field not in own] + own
 
 
 def read_rows(
@@ -92,11 +92,11 @@ def read_rows(
     With "loss" among `families`, every column `loss.<name>` is a field too. A row's `headings` list them in order.
     With `tokens=total_tokens`, that column does not also count as the field `total_tokens`, unless that is `required`.
     """
-    taken = {_simplified(heading) for field, heading in columns.items() if field in required}
-    columns = {field: name for field, name in columns.items() if field in required or _simplified(name) not in taken}
+    taken = {simplified(heading) for field, heading in columns.items() if field in required}
+    columns = {field: name for field, name in columns.items() if field in required or simplified(name) not in taken}
     by_heading: dict[str, list[str]] = {}
     for field, heading in columns.items():
-        by_heading.setdefault(_simplified(heading), []).append(field)
+        by_heading.setdefault(simplified(heading), []).append(field)
     fields = _Fields(by_heading, families)
     text = _REMARK.sub("", read_text(path, encoding))
     header, rows = _json_table(text, path) if _JSON_START.match(text) else _delimited_table(text, path, fields)
@@ -227,5 +227,6 @@ def _rows(rows: Iterator[_Cells], header: Sequence[str], views: Mapping[str | No
             yield Row(number, values if run is None else {"run": run} | values, headings[run])
 
 
-def _simplified(heading: str) -> str:
+def simplified(heading: str) -> str:
+    """A heading without its case, spacing and punctuation."""
     return re.sub(r"[\W_]+", "", heading).casefold()

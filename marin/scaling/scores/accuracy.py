@@ -38,12 +38,11 @@ class Scored:
     items: float | None
 
 
-# The sigmoids: where each is steepest, in log loss from the ladder's best, its width in spreads, and its ceiling.
-_MIDDLE, _WIDTH, _CEILING = (
-    axis.reshape(-1, 1)
-    for axis in np.meshgrid(np.linspace(-0.8, 1.2, 67), np.linspace(-3, 3, 11), np.linspace(0.5, 1, 11), indexing="ij")
-)
-_ROUGHNESS = 2.0 ** np.arange(-3, 3.1, 0.5)[:, None]
+# The sigmoids: where each is steepest, in log loss from the ladder's best, and its width in units of the spread. The
+# grid is fine, because a precise ladder would otherwise choose the curve that happens to lie on it.
+_MIDDLE, _WIDTH = (axis.reshape(-1, 1) for axis in np.meshgrid(np.linspace(-0.8, 1.2, 201), np.linspace(-3, 3, 25)))
+_CEILING = np.linspace(0.5, 1, 11)[:, None]
+_ROUGHNESS = 2.0 ** np.arange(-3, 3.1)[:, None, None]
 _MOST_POINTS = 40  # More evaluations are averaged in groups, which is quicker and loses nothing.
 
 # A sigmoid's start, with its spread. Models that guess prefer short or common answers, so they miss chance by a little.
@@ -66,29 +65,33 @@ def rising_accuracy(scored: Scored, final: Estimate, priors: TaskPriors) -> Task
     precision = np.linalg.inv(walk + np.diag([noise**2 / len(group) for group in groups]))
 
     # accuracy = start (1 - rise) + ceiling rise. The start is linear, and its prior enters as one more observation.
+    # From here on the axes are [roughness, ceiling, sigmoid].
     widths = priors.width * np.exp(priors.width_spread * _WIDTH)
     rise, rise_ahead = (0.5 + 0.5 * np.tanh((_MIDDLE - at) / widths / 2) for at in (above, ahead))
-    per_start, rest = 1 - rise, accuracy - _CEILING * rise
+    of_rise, of_rest = rise @ precision, (1 - rise) @ precision
     expected, spread = _UNKNOWN_START if scored.chance is None else (scored.chance, _CHANCE_SPREAD)
-    pull, weighted = (_ROUGHNESS / spread) ** 2, per_start @ precision
-    start_start = (weighted * per_start).sum(axis=1) + pull
-    start_rest = (weighted * rest).sum(axis=1) + pull * expected
-    start = np.clip(start_rest / start_start, 0, _CEILING.T)
+    pull = (_ROUGHNESS / spread) ** 2
+    start_start = (of_rest * (1 - rise)).sum(axis=1) + pull
+    start_accuracy = of_rest @ accuracy - _CEILING * (of_rest * rise).sum(axis=1) + pull * expected
+    start = np.clip(start_accuracy / start_start, 0, _CEILING)
     squares = (
-        ((rest @ precision) * rest).sum(axis=1) + pull * expected**2 + start * (start * start_start - 2 * start_rest)
+        (accuracy @ precision @ accuracy + pull * expected**2)
+        + _CEILING * (_CEILING * (of_rise * rise).sum(axis=1) - 2 * of_rise @ accuracy)
+        + start * (start * start_start - 2 * start_accuracy)
     )
 
-    log_prior = -0.5 * (_WIDTH**2 + ((1 - _CEILING) / priors.ceiling_spread) ** 2).T - 0.5 * np.log(_ROUGHNESS) ** 2
+    log_prior = -0.5 * (_WIDTH.T**2 + ((1 - _CEILING) / priors.ceiling_spread) ** 2 + np.log(_ROUGHNESS) ** 2)
     evidence = -0.5 * (squares / _ROUGHNESS**2 + np.log(start_start)) - (len(groups) - 1) * np.log(_ROUGHNESS)
     log_weights = evidence + log_prior
     weights = np.exp(np.maximum(log_weights - log_weights.max(), -60))
     weights /= weights.sum()
 
     belief = weights.sum(axis=0)
-    forecasts = ((weights * start).sum(axis=0) / belief)[:, None] * (1 - rise_ahead) + _CEILING * rise_ahead
-    middle, lower, higher = belief @ forecasts
+    starts = (weights * start).sum(axis=0) / belief
+    forecasts = starts + (_CEILING - starts) * rise_ahead.T[:, None]
+    middle, lower, higher = (belief * forecasts).sum(axis=(1, 2))
     stray = (weights * _ROUGHNESS**2).sum() * (priors.drift**2 * abs(ahead[0]) + noise**2)
-    own = Z_90 * math.sqrt(belief @ (forecasts[:, 0] - middle) ** 2 + stray)
+    own = Z_90 * math.sqrt((belief * (forecasts[0] - middle) ** 2).sum() + stray)
     low, high = middle - math.hypot(own, middle - lower), middle + math.hypot(own, higher - middle)
     return TaskEstimate(float(middle), float(max(low, 0)), float(min(high, 1)), at_chance=False)
 

@@ -24,7 +24,7 @@ def is_score(field: str) -> bool:
 class ScoreColumns:
     """Reads the columns `loss.<name>`, `accuracy.<name>`, `chance.<name>` and `items.<name>`.
 
-    A column without any number is a setting that happens to have such a name, and is left out with a note.
+    A column without any possible score is a setting that happens to have such a name, and is left out with a note.
     """
 
     def __init__(self, path: str, rows: Sequence[Row], decimal_mark: str | None, notes: list[str]) -> None:
@@ -41,8 +41,8 @@ class ScoreColumns:
             for row in own:
                 with contextlib.suppress(ValueError):
                     values.append(self._parse(row, field))
-            if not values:
-                notes.append(f"The column {own[0].headings[field]!r} was skipped, since it holds no numbers.")
+            if not values or (field.startswith("loss") and not any(0 < value < _LARGEST_LOSS for value in values)):
+                notes.append(f"The column {own[0].headings[field]!r} was skipped, since it holds no scores.")
                 continue
             # One value above 1 among shares is a mistake. Where most are, the column is in percent.
             in_percent = field.startswith(_SHARES) and 2 * sum(value > 1 for value in values) > len(values)

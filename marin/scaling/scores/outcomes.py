@@ -11,6 +11,7 @@ from marin.executor import Store
 from marin.executor.store.entry import Attempt
 from marin.scaling.curves import Curve
 from marin.scaling.results import Estimate, Forecast, TaskEstimate, error_text, forecast_error
+from marin.scaling.tables import simplified
 from marin.train.run_records import checkpoint_name, checkpoint_steps
 
 
@@ -68,8 +69,10 @@ def score_outcomes(forecast: Forecast, run: Curve | None = None) -> Outcomes:
     """Each of the forecast's sets and tasks, with the run's score as far as there is one."""
     latest = {column: value for point in (run.points if run else ()) for column, value in point.scores.items()}
     final = run.points[-1].scores if run and run.finished else {}
+    spellings = {simplified(column): column for column in latest}  # Two tables may spell a heading differently.
 
     def outcome(column: str, said: Estimate | TaskEstimate) -> ScoreOutcome:
+        column = column if column in latest else spellings.get(simplified(column), column)
         return ScoreOutcome(said, latest.get(column), final.get(column))
 
     return {
@@ -82,8 +85,8 @@ def outcomes_json(outcomes: Outcomes) -> dict[str, dict[str, dict[str, Any]]]:
     return {kind: {name: row.to_json() for name, row in rows.items()} for kind, rows in outcomes.items()}
 
 
-def with_scores(curve: Curve, scores: Scores | None) -> Curve:
-    """A finished run, with what `evaluate` found for its last checkpoint.
+def with_scores(curve: Curve, scores: Scores | None, skipped: Collection[str] = ()) -> Curve:
+    """A finished run, with what `evaluate` found for its last checkpoint, but for the `skipped` accuracies.
 
     A set that was also scored in training keeps that loss, which is measured a little differently.
     """
@@ -91,8 +94,10 @@ def with_scores(curve: Curve, scores: Scores | None) -> Curve:
         return curve
     found = {f"loss.{name}": score.loss for name, score in scores.sets.items()}
     for name, task in scores.tasks.items():
-        found |= {f"loss.{name}": task.bits_per_byte} if (task.bits_per_byte or 0) > 0 else {}
-        found |= {f"accuracy.{name}": task.accuracy, f"chance.{name}": task.chance, f"items.{name}": task.items}
+        if task.bits_per_byte:
+            found[f"loss.{name}"] = task.bits_per_byte
+        if name not in skipped:
+            found |= {f"accuracy.{name}": task.accuracy, f"chance.{name}": task.chance, f"items.{name}": task.items}
     *earlier, last = curve.points
     return replace(curve, points=(*earlier, replace(last, scores=last.scores | found | last.scores)))
 

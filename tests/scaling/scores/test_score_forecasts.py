@@ -110,7 +110,7 @@ HEADER = "run,params,tokens,loss,"
     ("table", "columns"),
     [
         (HEADER + "loss.wiki,accuracy.quiz\na,1M,2M,3,2.5,0.5", {}),
-        (HEADER + " Loss . wiki,ACCURACY.quiz,loss.kind\na,1M,2M,3,2.5,50%,plain", {}),
+        (HEADER + " Loss . wiki,ACCURACY.quiz,loss.kind,loss.z\na,1M,2M,3,2.5,50%,plain,0", {}),
         (HEADER + "loss.wiki,accuracy.quiz\na,1M,2M,3,2.5,50", {}),
         (HEADER + "loss.wiki,accuracy.quiz\na,1M,2M,3,2.5,NA\na,,2M,,,0.5", {}),
         ("run;params;tokens;loss;loss.wiki;accuracy.quiz\na;1M;2M;3,0;2,500;0,500", {}),
@@ -154,7 +154,7 @@ def test_track_shows_the_saved_forecast_against_the_run_so_far_and_at_its_end(tm
 
     early = json.loads(track(scored(hero_curve(until=0.5), **columns), "--json"))["tasks"]["quiz"]
     assert early["outcome"] is None and 0.25 < early["latest"] < quiz["accuracy"]
-    poor = scored(hero_curve(), **columns | {"accuracy_quiz": lambda _: 0.4})
+    poor = scored(hero_curve(), loss_code=code_loss, accuracy_Quiz=lambda _: 0.4)
     ended = json.loads(track(poor, "--json"))
     judged = {"latest": 0.4, "outcome": 0.4, "error": quiz["accuracy"] - 0.4, "inside_interval": False}
     assert ended["tasks"]["quiz"] == quiz | judged and ended["sets"]["code"]["inside_interval"]
