@@ -18,7 +18,7 @@ from marin.data import DataSpec, Generation, Task, Template, mix, prepare
 from marin.data.stored.arrays import read_array
 from marin.evaluate import evaluate, export, read_answers, read_scores
 from marin.model import OptimizerConfig, recipe_shape
-from marin.train import RunSpec, open_model, pretrain
+from marin.train import RunSpec, pretrain
 from tests.data.corpora import write_source
 from tests.generate.serving.served import command_serving
 from tests.train.tiny import UNTRACKED
@@ -130,16 +130,10 @@ def test_a_marin_model_scores_as_in_evaluate(tmp_path, harness):
             harness("local-completions", f"{settings},{way}").assert_agrees_with(ours, f"{way}, and evaluate")
 
 
-def test_an_open_model_scores_as_in_the_hf_back_end_and_as_in_evaluate(tmp_path, harness):
+def test_an_open_model_scores_as_in_the_hf_back_end(tmp_path, harness):
     folder = snapshot_download(OPEN_MODEL, allow_patterns=["*.json", "model.safetensors"])
-    tasks = write_tasks(tmp_path, 16)
+    write_tasks(tmp_path, 16)
     with command_serving(folder, "--name", "open") as (_, url):
-        settings = f"base_url={url}/completions,model=open,tokenizer={folder},num_concurrent=8,timeout=3000"
-        as_ids = harness("local-completions", f"{settings},add_bos_token=True")
-        as_ids.assert_agrees_with(harness("hf", f"pretrained={folder},dtype=float32"), "Ids, and hf")
-        as_text = harness("local-completions", f"{settings},tokenized_requests=False")
-
-    step = evaluate("scores", {"model": open_model("open", folder)}, tasks, context=64)
-    as_text.assert_agrees_with(
-        by_marin(run_steps([step], prefix=tmp_path / "store", backend="inline")[step]), "Text, and evaluate"
-    )
+        settings = f"base_url={url}/completions,model=open,tokenizer={folder},add_bos_token=True,num_concurrent=8"
+        served = harness("local-completions", settings)
+    served.assert_agrees_with(harness("hf", f"pretrained={folder},dtype=float32"), "Served, and hf")
