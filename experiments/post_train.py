@@ -47,20 +47,21 @@ class Plan:
     characters: int = 400  # with puzzles, the language loss is on this much of each held-out document
 
 
+FEW = Puzzles(chats=64, pairs=16, prompts=32, spare=16, held_out=16)
+SOME = Puzzles(chats=256, pairs=40, prompts=80, spare=16, held_out=100)
+MANY = Puzzles(chats=256, pairs=320, prompts=2880, spare=128, held_out=1000)
 # The rates from `gpu` up are usual ones for models of those sizes, and have not been tuned here.
 PLANS = {
-    "smoke": Plan(64, 20, Stage(10, 8, 3e-3), Stage(4, 8, 1e-4), Stage(4, 2, 3e-4), 8, Puzzles(64, 32, 64, 16), 100),
-    "local": Plan(
-        32, 40, Stage(300, 24, 5e-3), Stage(20, 16, 3e-5), Stage(250, 16, 5e-4), 8, Puzzles(280, 340, 4400, 1000)
-    ),
+    "smoke": Plan(64, 20, Stage(10, 8, 5e-3), Stage(4, 8, 1e-4), Stage(4, 2, 5e-4), 8, FEW, 100),
+    "local": Plan(32, 40, Stage(300, 24, 5e-3), Stage(20, 16, 3e-5), Stage(180, 16, 5e-4), 8, MANY, 300),
     "gpu": Plan(2048, 2000, Stage(3000, 64, 1e-4), Stage(1000, 64, 2e-6), Stage(400, 32, 1e-6), 512),
     "node": Plan(4096, 2000, Stage(2000, 128, 3e-5), Stage(500, 128, 1e-6), Stage(400, 64, 1e-6), 512),
     "full": Plan(8192, 1000, Stage(1000, 128, 5e-6), Stage(500, 128, 5e-7), Stage(200, 64, 5e-7), 1024),
 }
 # An open model is thousands of times the miniature's size, so on a CPU it gets far fewer updates, at lower rates.
 OPEN_PLANS = PLANS | {
-    "smoke": Plan(96, 0, Stage(2, 2, 1e-4), Stage(2, 2, 1e-6), Stage(2, 1, 1e-6), 8, Puzzles(20, 20, 20, 8), 20),
-    "local": Plan(96, 0, Stage(60, 4, 1e-4), Stage(10, 4, 1e-6), Stage(20, 4, 3e-6), 8, Puzzles(540, 60, 200, 100), 60),
+    "smoke": Plan(96, 0, Stage(2, 2, 1e-4), Stage(2, 2, 1e-6), Stage(2, 1, 1e-6), 8, FEW, 20),
+    "local": Plan(96, 0, Stage(60, 4, 1e-4), Stage(10, 4, 1e-6), Stage(20, 4, 3e-6), 8, SOME, 60),
 }
 
 # Each data set's card gives its authors and its licence.
@@ -94,9 +95,9 @@ def generated(name: str, puzzles: Puzzles, max_tokens: int) -> Course:
     files = ExecutorStep(f"{name}/puzzles", write_puzzles, puzzles).output
     asking = Generation(chat=True, max_tokens=max_tokens)
     return Course(
-        Chats(files / "chats.jsonl"),
-        Preferences(files / "pairs.jsonl"),
-        Prompts(files / "prompts.jsonl"),
+        Chats(files / "chats.jsonl", held_out=puzzles.spare),
+        Preferences(files / "pairs.jsonl", held_out=puzzles.spare),
+        Prompts(files / "prompts.jsonl", held_out=puzzles.spare),
         "exact",
         Task(files / "held_out.jsonl", template=Template("{{ prompt }}", answer="answer"), generate=asking),
         f"The problems are to sort three to seven letters. SFT has {puzzles.chats:,} solved ones, DPO "
@@ -155,6 +156,8 @@ def build(options: Options) -> list[ExecutorStep] | Action:
     else:
         voyage = hero_535b.declare(options)
         hero, corpus = dataclasses.replace(voyage.design.hero_run, seed=seed), voyage.corpus
+        if plan.puzzles:  # or the short phase would spend longer on its twenty evaluations than on its updates
+            hero = dataclasses.replace(hero, eval_tokens=2048)
         factor = max(2, plan.context // hero.model.context)
         start = runs["longer context"] = lengthen(
             f"{name}/long_context", voyage.hero, hero, corpus, factor, plan.long_steps

@@ -25,6 +25,7 @@ class Puzzles:
     chats: int  # with their answers, for SFT
     pairs: int  # with a right and a wrong answer, for DPO
     prompts: int  # with an answer that only the reward sees, for RL
+    spare: int  # further ones in each of those three files, which the stage holds out to draw its own curve
     held_out: int
     seed: int = 0
 
@@ -53,15 +54,15 @@ def write_puzzles(config: Puzzles, ctx: Context) -> None:
         at = dice.randrange(len(answer) - 1)
         return answer[:at] + answer[at + 1] + answer[at] + answer[at + 2 :]
 
-    take = itertools.islice
+    take, spare = itertools.islice, config.spare
     files = {
         "held_out": [{"prompt": prompt, "answer": answer} for prompt, answer in take(held_out, config.held_out)],
-        "chats": [{"prompt": prompt, "completion": answer} for prompt, answer in take(others, config.chats)],
+        "chats": [{"prompt": prompt, "completion": answer} for prompt, answer in take(others, config.chats + spare)],
         "pairs": [
             {"prompt": prompt, "chosen": answer, "rejected": with_two_swapped(answer)}
-            for prompt, answer in take(others, config.pairs)
+            for prompt, answer in take(others, config.pairs + spare)
         ],
-        "prompts": [{"prompt": prompt, "answer": answer} for prompt, answer in take(others, config.prompts)],
+        "prompts": [{"prompt": prompt, "answer": answer} for prompt, answer in take(others, config.prompts + spare)],
     }
     for name, records in files.items():
         (ctx.output / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))

@@ -29,7 +29,7 @@ def test_no_stage_of_any_seed_sees_the_answer_to_a_held_out_problem(tmp_path):
             ("held_out", "answer"),
         ):
             records = [json.loads(line) for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()]
-            assert len({record[field] for record in records}) == getattr(config, name)
+            assert len({record[field] for record in records}) == len(records) >= getattr(config, name)
             assert all(list(record[field]) == sorted(record["prompt"].removeprefix("sort:")) for record in records)
             assert all(record.get("rejected") != record[field] for record in records)
             (held_out if name == "held_out" else seen).update(record[field] for record in records)

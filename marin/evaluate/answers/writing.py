@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from marin import Context, MarinError
@@ -31,6 +32,7 @@ from marin.train.devices import join_ranks
 ANSWERS_PER_PART = 4096  # the most that a retry writes again
 # A prompt loses its start if it leaves the answer less than `max_tokens`, and less than this share of the context.
 RESERVED_SHARE = 0.25
+_FEWEST_SLOTS, _MOST_SLOTS, _CACHED_TOKENS = 8, 128, 4096  # on each device
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ def write_all(config: AnswersConfig, ctx: Context) -> None:
                     writer.run(done, sum(pairs.values()))
 
 
+def _slots(answers: int, length: int) -> int:
+    """How many answers to write at once. Short ones leave room for more, in powers of two since each is compiled."""
+    devices = jax.sharding.get_mesh().size
+    fitting = max(_FEWEST_SLOTS, min(_MOST_SLOTS, _CACHED_TOKENS // length, answers // devices))
+    return devices << (fitting.bit_length() - 1)
+
+
 class _Writer:
     """Has one model answer one task. Every rank makes the same requests, and gets all the texts."""
 
@@ -82,7 +91,8 @@ class _Writer:
         ctx.allow(SLOW_SECONDS)
         questions = list(self._questions())
         longest = max(len(question.ids) for question in questions) + self._writing.max_tokens
-        sampler = self._model.sampler(length=min(self._subject.context, longest))
+        length = min(self._subject.context, longest)
+        sampler = self._model.sampler(_slots(len(questions) * samples, length), length)
         for part, some in enumerate(itertools.batched(questions, max(1, ANSWERS_PER_PART // samples))):
             if f"{self._pair}.{part}" not in ctx.parts:
                 ctx.allow(SLOW_SECONDS)
