@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from marin import Context, ExecutorStep, MarinError
 from marin.basics.numeric import is_count
-from marin.model import AdamW, Optimizer
+from marin.model import AdamW, Kernels, Optimizer
 from marin.model.levanter.declared import AnyModel
 from marin.model.optimizers.schedules import Linear, Schedule
 from marin.train.config import SLOW_SECONDS, Operation
@@ -19,6 +19,7 @@ OPEN_CONTEXT = 2048  # an open model may read far more, which few chats need and
 _ROW_MULTIPLE = 16
 # On a CPU, a microbatch's tokens times the model's parameters. The activations then take a few gigabytes at most.
 _CPU_MICROBATCH = 7e10
+_QUICK_EVALUATION = 3 * 10**11  # tokens times parameters that a CPU scores in a few seconds
 
 
 def tuning_step(
@@ -51,7 +52,7 @@ def tuning_step(
         steps=steps,
         pretrain_share=1.0,
         seed=seed,
-        eval_tokens=_eval_tokens(steps * batch * shape.context) if eval_tokens is None else eval_tokens,
+        eval_tokens=_eval_tokens(shape, steps * batch * shape.context) if eval_tokens is None else eval_tokens,
         operation=operation_for(name, model, batch, operation),
         method=method,
         lessons=lessons,
@@ -80,6 +81,8 @@ def operation_for(name: str, model: Model, batch: int, operation: Operation | No
     """`operation`, or else the machines that the model trained on, as far as they can share the batch."""
     if operation is None:
         operation = model.operation.fitted_to(batch)
+        if model.is_open:  # it never trained here. On a CPU this takes a quarter less memory, and no more time
+            operation = dataclasses.replace(operation, kernels=Kernels(recompute="auto"))
     elif not isinstance(operation, Operation):
         raise MarinError(f"{name}: operation is {operation!r}. Make it an Operation(resources=...).")
     tokens = operation.microbatch_tokens
@@ -98,9 +101,10 @@ def _optimizer(name: str, lr: float | None, optimizer: Optimizer | None) -> Opti
     return AdamW(lr=lr, beta2=0.999, weight_decay=0.0, warmup=0.03)  # type: ignore[arg-type]
 
 
-def _eval_tokens(trained: int) -> int:
-    """Enough that all of a long run's evaluations add about a tenth to its time."""
-    return min(max(trained // 20, 2**14), 2**20)
+def _eval_tokens(shape: AnyModel, trained: int) -> int:
+    """So many that a run's evaluations add about a tenth to its time, or more where that takes only seconds."""
+    cheap = min(max(_QUICK_EVALUATION // shape.total_params, 2**11), 2**14)
+    return min(max(trained // 20, cheap), 2**20)
 
 
 def run_tuning(config: TuneConfig, ctx: Context) -> None:
