@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from marin.executor import Store
     from marin.generate.text_model import TextModel
 
-_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed")
+_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 _FOLDER_KINDS = {"ExportConfig": "export", "AverageConfig": "average", "FetchConfig": "open model"}
 _REORDERING = {"LRE", "RLE", "PDF", "LRO", "RLO", "LRI", "RLI", "FSI", "PDI"}  # Unicode's bidirectional controls
 
@@ -31,6 +31,7 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--top_p", type=float, help="keep the likeliest tokens with this probability (default: 0.95)")
     parser.add_argument("--top_k", type=int, help="keep this many of the likeliest tokens (default: all)")
     parser.add_argument("--seed", type=int, help="default: 0")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text. It may be repeated")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, metavar: str = "RUN") -> None:

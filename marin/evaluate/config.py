@@ -1,5 +1,6 @@
 """What scoring and sampling are told, and what sampling returns. Planning imports this, so it needs no JAX."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from marin import Input, added, unhashed
@@ -68,6 +69,8 @@ class Sampling:
     top_p: float = 0.95  # only the likeliest tokens that together have this probability
     top_k: int | None = None
     seed: int = 0
+    stop: Sequence[str] = added(())  # the text ends before the first of these
 
     def __post_init__(self) -> None:
         check_sampling(vars(self))
+        object.__setattr__(self, "stop", tuple(self.stop))

@@ -46,6 +46,7 @@ def sample(
     top_p: float = Sampling.top_p,
     top_k: int | None = None,
     seed: int = 0,
+    stop: Sequence[str] = (),
 ) -> ExecutorStep:
     """A step that completes each prompt with a model, on the machines that it trained on.
 
@@ -56,7 +57,7 @@ def sample(
         raise MarinError(f"{name}: give prompts as a list of 1 to {MOST_PROMPTS:,} texts.")
     for prompt in prompts:
         check_prompt(prompt)
-    sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
+    sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop)
     model = model_of(run, step)
     operation = model.operation
     config = SampleConfig(model.shape, model.weights, model.tokenizer, tuple(prompts), sampling, operation)
@@ -89,9 +90,8 @@ def write_samples(config: SampleConfig, ctx: Context) -> None:
     pairs = zip(config.prompts, completions, strict=True)
     samples = [Sample(prompt, completion.text, completion.finish == "end") for prompt, completion in pairs]
     if ctx.rank == 0:
-        write_stored(
-            ctx.output / SAMPLES_FILE, {"sampling": asdict(config.sampling), "samples": [*map(asdict, samples)]}
-        )
+        sampling = {name: value for name, value in asdict(config.sampling).items() if value != ()}
+        write_stored(ctx.output / SAMPLES_FILE, {"sampling": sampling, "samples": [*map(asdict, samples)]})
 
 
 def read_samples(result: Result, *, prefix: Prefix = None) -> list[Sample]:

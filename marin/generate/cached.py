@@ -5,6 +5,7 @@ Slots are split over all the devices as evaluation splits its rows, and a layer'
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,14 +26,18 @@ from marin.model.sharding import BATCH, device_count, place, rows_over
 from marin.model.stages import Stages, stages_of
 
 # A CPU pays for every token of padding, and a GPU for every kernel that it launches.
-_CPU_PAGE, _CPU_PIECE = 64, 16
-_GPU_PAGE, _GPU_PIECE = 512, 64
+_CPU_PIECE, _GPU_PIECE = 16, 64
+_SMALLEST_PAGE, _LARGEST_PAGE = 64, 512
+_NUMBERS_IN_A_CPU_PAGE = 2**16  # over all slots. With fewer, going round the loop costs more than the work inside it
 _FEWEST_PIECES, _MOST_TOKENS_IN_A_CALL = 4, 2048
 
 
 def room_for(shape: AnyModel, slots: int, length: int | None = None) -> Room:
     """A cache of so many slots on each device. Lengths are rounded up to a power of two, since each is compiled."""
-    page, piece = (_CPU_PAGE, _CPU_PIECE) if jax.default_backend() == "cpu" else (_GPU_PAGE, _GPU_PIECE)
+    page, piece = _LARGEST_PAGE, _GPU_PIECE
+    if jax.default_backend() == "cpu":
+        fitting = 2 ** math.floor(math.log2(_NUMBERS_IN_A_CPU_PAGE / (slots * shape.width)))
+        page, piece = min(max(fitting, _SMALLEST_PAGE), page), _CPU_PIECE
     page, piece = min(page, shape.context), min(piece, shape.context)
     length = min(shape.context, max(page, 1 << ((length or shape.context) - 1).bit_length()))
     return Room(slots, length, page, min(max(_FEWEST_PIECES, slots // 2), _MOST_TOKENS_IN_A_CALL // piece), piece)
@@ -90,7 +95,7 @@ class Cache:
             for row, slot in rows.items():
                 first = pieces.start[row] + 1
                 targets[row, : counts[row]] = spans[slot].ids[first : first + counts[row]]
-            logits = _logits(self._stages, weights.by_stage[0], self._run(weights, tokens, pieces), is_last=False)
+            logits = head(self._stages, weights.by_stage[0], self._run(weights, tokens, pieces), is_last=False)
             rated = jax.device_get(rate(logits, on_devices(targets), np.int32(alternatives)))
             for row, slot in rows.items():
                 found[slot].append(Rated(*(each[row, : counts[row]] for each in rated)))
@@ -103,7 +108,7 @@ class Cache:
         for slot, ids in sequences.items():
             tokens[slot], pieces.slot[slot], pieces.end[slot] = ids[-1], slot % self._room.slots, len(ids)
         pieces.start[:] = pieces.first[:] = np.maximum(pieces.end - 1, 0)
-        return _logits(self._stages, weights.by_stage[0], self._run(weights, tokens, pieces), is_last=True)
+        return head(self._stages, weights.by_stage[0], self._run(weights, tokens, pieces), is_last=True)
 
     def _calls(self, spans: Mapping[int, Span]) -> Iterator[tuple[np.ndarray, Pieces, dict[int, int]]]:
         """The spans in pieces, as each call's tokens, where they belong, and the slot of each row that is in use."""
@@ -127,7 +132,7 @@ class Cache:
         (ends, layers), stages, room = weights.by_stage, self._stages, self._room
         if not self._entries:
             self._entries = self._allocated(layers)
-        x, places = _embed(stages, room, ends, on_devices(np.column_stack([*pieces, tokens])))
+        x, places = embed(stages, room, ends, on_devices(np.column_stack([*pieces, tokens])))
         for number, (kind, layer) in enumerate(zip(self._kinds, layers, strict=True)):
             x, self._entries[number] = run_layer(stages, kind, room, layer, x, places, self._entries[number])
         return x
@@ -153,16 +158,16 @@ def _on_each_device(function: Any, weights: Any, specs: Any, *rows: Any) -> Any:
 
 
 @jax.jit(static_argnames=("stages", "room"))
-def _embed(stages: Stages, room: Room, ends: Any, call: Array) -> tuple[Array, Array]:
+def embed(stages: Stages, room: Room, ends: Any, call: Array) -> tuple[Array, Array]:
     """`call` has the columns of `Pieces` and then the tokens. The first are returned, to be on the devices."""
     specs = stages.end_specs(ends)
 
-    def embed(shards: Any, call: Array) -> tuple[Array, Array]:
+    def run(shards: Any, call: Array) -> tuple[Array, Array]:
         places, tokens = jnp.split(call, [len(Pieces._fields)], axis=1)
         positions = LayerCache(room, Pieces(*places.T), tokens.shape[1], []).positions
         return stages.embed(shards, specs, tokens, positions), places
 
-    return _on_each_device(embed, ends, specs, call)
+    return _on_each_device(run, ends, specs, call)
 
 
 @jax.jit(static_argnames=("stages", "kind", "room"), donate_argnames="entries")
@@ -189,7 +194,7 @@ def empty_entries(stages: Stages, kind: Hashable, layer: Any, room: Room) -> lis
 
 
 @jax.jit(static_argnames=("stages", "is_last"))
-def _logits(stages: Stages, ends: Any, x: Array, is_last: bool) -> Array:
+def head(stages: Stages, ends: Any, x: Array, is_last: bool) -> Array:
     specs = stages.end_specs(ends)
     logits = _on_each_device(lambda shards, x: stages.logits(shards, specs, x), ends, specs, x)
     return logits[:, -1] if is_last else logits

@@ -1,6 +1,7 @@
 """From logits to tokens and log-probabilities. It runs on the devices, so that only a few numbers leave them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -138,7 +139,9 @@ def _lowest_reaching(keys: Array, weights: Array, amount: Array, *, bits: int) -
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = low + (high - low) // 2
-        is_enough = jnp.sum(jnp.where(keys <= middle[:, None], weights, 0), axis=-1) >= amount
+        # A CPU is twice as fast if it first adds a few long rows to each other.
+        up_to = jnp.where(keys <= middle[:, None], weights, 0).reshape(len(keys), math.gcd(16, keys.shape[-1]), -1)
+        is_enough = up_to.sum(axis=1).sum(axis=-1) >= amount
         return jnp.where(is_enough, low, jnp.minimum(middle + 1, high)), jnp.where(is_enough, middle, high)
 
     low = keys.min(axis=-1, where=weights > 0, initial=jnp.iinfo(jnp.int32).max)

@@ -33,8 +33,6 @@ class Request:
         settings, seeds = vars(self), self.seed if isinstance(self.seed, tuple) else (self.seed,)
         _check_choice(settings, fewest_tokens=0)
         _require(settings, "seed", all(_is_within(seed, 0, math.inf) for seed in seeds), "a whole number, 0 or more")
-        has_texts = not isinstance(self.stop, str) and all(isinstance(text, str) and text for text in self.stop)
-        _require(settings, "stop", has_texts, "a list of texts, none of them empty")
         is_few = _is_within(self.top_logprobs, 0, MOST_TOP_LOGPROBS)
         _require(settings, "top_logprobs", is_few, f"a whole number from 0 to {MOST_TOP_LOGPROBS}")
 
@@ -87,6 +85,8 @@ def _check_choice(settings: Mapping[str, Any], *, fewest_tokens: int) -> None:
     _require(settings, "temperature", _is_within(temperature, 0, 100, int | float), "a number from 0 to 100")
     _require(settings, "top_p", _is_within(top_p, 0, 1, int | float) and top_p > 0, "above 0 and at most 1")
     _require(settings, "top_k", top_k is None or _is_within(top_k, 1, math.inf), "a whole number above 0")
+    is_list = isinstance(stop := settings["stop"], list | tuple) and all(isinstance(text, str) for text in stop)
+    _require(settings, "stop", is_list and all(stop), "a list of texts, none of them empty")
 
 
 def _require(settings: Mapping[str, Any], name: str, holds: bool, wanted: str) -> None:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from marin.basics.numeric import is_count
 from marin.errors import MarinError
 from marin.generate.cached import Cache, Span, Weights, room_for
 from marin.generate.choosing import Dice, Rated, draw, rate
@@ -46,6 +47,8 @@ class Sampler:
         slots: int | None = None,
         length: int | None = None,
     ) -> None:
+        if slots is not None and not is_count(slots):
+            raise MarinError(f"slots is {slots!r}. Make it a whole number above 0.")
         weights = network if isinstance(network, Weights) else Weights(network)
         shape = weights.network.shape
         self.context: int = shape.context

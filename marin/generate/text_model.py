@@ -18,7 +18,7 @@ from marin.data.tokens.special import plain_tokenizer
 from marin.errors import MarinError
 from marin.generate.cached import Weights
 from marin.generate.full_passes import all_logits, on_devices, padded, row_width
-from marin.generate.requests import Request, check_prompt, check_sampling
+from marin.generate.requests import Completion, Request, check_prompt, check_sampling
 from marin.generate.sampler import Sampler, checked_ids
 from marin.model.network import Network
 from marin.model.sharding import place
@@ -75,11 +75,33 @@ class TextModel:
         top_p: float = 0.95,
         top_k: int | None = None,
         seed: int = 0,
+        stop: Sequence[str] = (),
     ) -> str:
-        """What follows `prompt`, up to the end of the document."""
-        settings = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-        requests = self.requests([prompt], **settings)
-        return self.sampler_for(requests, slots=1).run(requests)[0].text
+        """What follows `prompt`, up to the end of the document or the first of the `stop` texts."""
+        choice: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        return self.complete([prompt], max_tokens=max_tokens, stop=stop, slots=1, **choice)[0].text
+
+    def complete(
+        self,
+        prompts: Sequence[str],
+        *,
+        max_tokens: int = 48,
+        temperature: float = 0.8,
+        top_p: float = 0.95,
+        top_k: int | None = None,
+        seed: int = 0,
+        stop: Sequence[str] = (),
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
+        slots: int | None = None,
+    ) -> list[Completion]:
+        """`generate` for many prompts, `slots` at a time, with the tokens and their log-probabilities."""
+        if isinstance(prompts, str):
+            raise MarinError("`complete` takes a list of prompts. For one, use `generate`.")
+        choice: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        listed = {"top_logprobs": top_logprobs, "prompt_logprobs": prompt_logprobs}
+        requests = self.requests(prompts, max_tokens=max_tokens, stop=stop, **choice, **listed)
+        return self.sampler_for(requests, slots).run(requests)
 
     def requests(self, prompts: Sequence[str], **settings: Any) -> list[Request]:
         """A request for each prompt, with a seed of its own that does not depend on the other prompts."""
@@ -100,7 +122,7 @@ class TextModel:
 
     def sampler_for(self, requests: Sequence[Request], slots: int | None = None) -> Sampler:
         """A sampler whose cache is no larger than these requests need."""
-        return self.sampler(slots, max(len(request.prompt) + request.max_tokens for request in requests))
+        return self.sampler(slots, max((len(each.prompt) + each.max_tokens for each in requests), default=1))
 
 
 @jax.jit

@@ -18,6 +18,7 @@ PACKAGES = [
 ]
 # Users are handed these, and never import them.
 HANDED = {
+    "Completion": "marin.generate.requests:Completion",
     "Effect": "marin.scaling.trials.comparison:RungEffect",
     "Measured": "marin.scaling.trials.comparison:Measured",
     "Seeds": "marin.scaling.trials.comparison:Seeds",

@@ -1,6 +1,7 @@
-"""Choosing tokens, the samples step and `marin generate`."""
+"""The samples step and `marin generate`."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -36,6 +37,28 @@ def test_samples_are_seeded_and_the_command_repeats_them(home, model, generate):
     printed = generate(home.folder, prompts[1], "--max-tokens", 12, "--seed", 3, "--json")
     assert json.loads(printed.out) == vars(samples[1])
     assert "sees only the last 16" in printed.err
+
+
+def test_a_stop_string_cuts_the_text_that_would_have_come(home, model, generate):
+    (whole,) = model.complete(["def"], max_tokens=12, temperature=0, slots=1)
+    stop = whole.text[3:5]
+    expected = whole.text.partition(stop)[0]
+    assert model.generate("def", max_tokens=12, temperature=0, stop=[stop]) == expected
+    printed = generate("home", "def", "--max_tokens", 12, "--temperature", 0, f"--stop={stop}", "--json")
+    step = sample("home/stopped", home.last, prompts=["def"], max_tokens=12, temperature=0, stop=[stop])
+    assert json.loads(printed.out) == vars(*read_samples(home.result(step)))
+    assert json.loads(printed.out) == {"prompt": "def", "completion": expected, "ended": False}
+
+
+def test_a_model_in_the_hubs_cache_is_found_by_its_name(home, generate, tmp_path, monkeypatch):
+    repository = tmp_path / "models--someone--toy"
+    (snapshot := repository / "snapshots" / ("a" * 40)).parent.mkdir(parents=True)
+    shutil.copytree(home.folder, snapshot)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert generate("someone/toy", "--max_tokens", 3).out == generate(home.folder, "--max_tokens", 3).out
+    assert "no training run named someone/else" in generate("someone/else", status=2).err
 
 
 def test_a_run_gives_its_latest_checkpoint_or_the_one_asked_for(home, generate):

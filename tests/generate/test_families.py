@@ -8,8 +8,8 @@ from tests.model.levanter.test_levanter_models import FAMILIES, small
 
 pytestmark = pytest.mark.slow
 
-# GPT-2 learns its positions, Mixtral drops them and has experts, and OLMo 3's layers differ in their windows.
-UNUSUAL = ("gpt2", "mixtral", "olmo3")
+# Mixtral has experts and drops the positions, and OLMo 3's layers differ in their windows. The rest would take minutes.
+UNUSUAL = ("mixtral", "olmo3")
 CHANGES = {"gpt2": dict(scale_attn_by_inverse_layer_idx=True), "gemma2": dict(attn_logit_softcapping=2.0)}
 
 

@@ -80,9 +80,7 @@ class LevanterNetwork(eqx.Module):
                 cross_entropy = self._cross_entropy(states, head, targets)
                 return cross_entropy, cross_entropy
 
-            return target_losses(
-                own, hidden, rows, self.shape, score, functools.partial(projected, self.shape, head=head)
-            )
+            return target_losses(own, hidden, rows, self.shape, score, functools.partial(self._logits, head=head))
 
         (losses, cross_entropy, terms), auxiliary = self._run(finish, tokens, segments, targets, weights)
         weights = place(weights.astype(jnp.float32), rows_over(*BATCH))
@@ -107,14 +105,15 @@ class LevanterNetwork(eqx.Module):
 
     def logits(self, tokens: Array, segments: Array) -> Array:
         """[batch, position, vocabulary], in float32."""
-        return self._run(lambda hidden, head, *_: projected(self.shape, hidden, head), tokens, segments)[0]
+        return self._run(lambda hidden, head, *_: self._logits(hidden, head), tokens, segments)[0]
+
+    def _logits(self, hidden: Array, head: Array) -> Array:
+        return capped(self.shape, jnp.matmul(hidden, head, preferred_element_type=jnp.float32))
 
     def _cross_entropy(self, hidden: Array, head: Array, targets: Array) -> Array:
         if not self.shape.fields.get("final_logit_softcapping"):
             return head_losses(hidden, head, targets, 0.0, self.kernels)[1]
-        return -jnp.take_along_axis(jax.nn.log_softmax(projected(self.shape, hidden, head)), targets[..., None], -1)[
-            ..., 0
-        ]
+        return -jnp.take_along_axis(jax.nn.log_softmax(self._logits(hidden, head)), targets[..., None], -1)[..., 0]
 
     def _run[T](self, finish: Callable[..., T], *batch: Array) -> tuple[T, Array]:
         """`finish(hidden, head, objective, rows)` on each device's rows of `batch`, and each row's router loss."""
@@ -218,9 +217,7 @@ def _assembled(model: Any, shards: dict[str, Array], specs: dict[str, PartitionS
     return eqx.tree_at(lambda model: modules_of(model, Stacked, BlockSeq)[path], model, layers)
 
 
-def projected(shape: LevanterModel, hidden: Array, head: Array) -> Array:
-    """The logits, in float32."""
-    logits = jnp.matmul(hidden, head, preferred_element_type=jnp.float32)
+def capped(shape: LevanterModel, logits: Array) -> Array:
     cap = shape.fields.get("final_logit_softcapping")  # Levanter leaves it to its caller
     return cap * jnp.tanh(logits / cap) if cap else logits
 

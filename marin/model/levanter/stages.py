@@ -22,11 +22,11 @@ from marin.model.kernels import Kernels
 from marin.model.levanter.attention import attention_from
 from marin.model.levanter.declared import LevanterModel
 from marin.model.levanter.families import modules_of, weights_of, with_weights
-from marin.model.levanter.network import LevanterNetwork, forward, gathered, projected, skeleton_of, weight_specs
+from marin.model.levanter.network import LevanterNetwork, capped, forward, gathered, skeleton_of, weight_specs
 
 # isort: split
 import haliax as hax
-from haliax.nn import BlockSeq, Stacked
+from haliax.nn import BlockSeq, Linear, Stacked
 from levanter.layers.attention import AttentionMask
 from levanter.layers.rotary import RotaryEmbeddings
 
@@ -72,15 +72,17 @@ class LevanterStages:
         (shards, index), positions = layer, hax.named(cache.positions, _AXES[:2])
         block = with_weights(self._block(kind), self._whole(shards, specs[0]))
 
-        def at_positions(node: Any) -> Any:  # Mixtral does not hand the positions on to its layers
-            return (lambda heads, _: node(heads, positions)) if isinstance(node, RotaryEmbeddings) else node
+        def replaced(node: Any) -> Any:
+            if isinstance(node, RotaryEmbeddings):  # Mixtral does not hand the positions on to its layers
+                return lambda heads, _: node(heads, positions)
+            return functools.partial(_linear, node) if isinstance(node, Linear) else node
 
         def own(argument: Any) -> Any:  # GPT-2 tells each layer its number
             name = self._stack.Block.name
             return hax.named(argument.array[index], ()) if _is_named(argument) and argument.has_axis(name) else argument
 
         def run(_: Any, *arguments: Any, **options: Any) -> Any:
-            placed = jax.tree.map(at_positions, block, is_leaf=lambda node: isinstance(node, RotaryEmbeddings))
+            placed = jax.tree.map(replaced, block, is_leaf=lambda node: isinstance(node, RotaryEmbeddings | Linear))
             with attention_from(cache):
                 return placed(hax.named(x, _AXES), *map(own, arguments), **options)
 
@@ -89,7 +91,7 @@ class LevanterStages:
     def logits(self, ends: Weights, specs: Any, x: Array) -> Array:
         zeros = jnp.zeros(x.shape[:2], jnp.int32)
         seen = self._around(self._whole(ends, specs), zeros, zeros, lambda *_, **__: hax.named(x, _AXES))
-        return projected(self.shape, seen.hidden, seen.head)
+        return capped(self.shape, _product(seen.hidden, seen.head.T, jnp.float32))
 
     def _whole(self, shards: Weights, specs: dict[str, PartitionSpec]) -> Weights:
         return {name: gathered(shard, specs[name], self.kernels) for name, shard in shards.items()}
@@ -152,6 +154,28 @@ class _StandIn:
 @jax.jit(static_argnames=("is_stacked", "dtype"))
 def _cast_layer(weights: Weights, index: Array, is_stacked: bool, dtype: str) -> Layer:
     return {name: (array[index] if is_stacked else array).astype(dtype) for name, array in weights.items()}, index
+
+
+def _linear(layer: Linear, x: Any, *, key: None = None) -> Any:
+    """What the layer computes. Left to it, XLA would copy each matrix that has an axis of heads at every token."""
+    inwards, outwards = (hax.axis.axis_spec_to_tuple(axes) for axes in (layer.In, layer.Out))
+    if layer.weight.axes != (*outwards, *inwards):
+        return layer(x)
+    x = x.rearrange((..., *inwards))
+    rows, size = x.axes[: -len(inwards)], hax.axis_size(inwards)
+    y = _product(x.array.reshape(-1, size), layer.weight.array.reshape(-1, size), x.dtype)
+    y = hax.named(y.reshape([axis.size for axis in (*rows, *outwards)]), (*rows, *outwards))
+    return y if layer.bias is None else y + layer.bias
+
+
+def _product(x: Array, matrix: Array, dtype: Any) -> Array:
+    """x [..., input] times a matrix [output, input].
+
+    A CPU repacks the second operand of a matmul, so that must be the few tokens. The barriers keep XLA to this order.
+    """
+    tokens = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]))
+    product = jnp.einsum("oi,ti->ot", matrix, tokens, preferred_element_type=dtype)
+    return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
 
 
 def _is_named(node: Any) -> bool:
