@@ -3,7 +3,7 @@
 python benchmarks/generation.py open --peer torch-env/bin/python   # an environment with torch and transformers
 python benchmarks/generation.py recipe
 
-Times include reading the prompts, and leave out loading and compiling. The rivals take turns, and the median counts.
+Times include reading the prompts, and leave out loading and compiling. The rivals take turns, and the median time counts.
 """
 
 import argparse
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("which", choices=["open", "recipe"])
     parser.add_argument("--peer", help="a Python with torch and transformers")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--cpu_time", action="store_true", help="for a busy machine. Run it under `taskset -c 0`")
     arguments = parser.parse_args()
     clock = time.process_time if arguments.cpu_time else time.perf_counter

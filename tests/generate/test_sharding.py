@@ -45,8 +45,11 @@ def test_the_hero_lowers_for_its_704_gpus_and_each_holds_only_its_share():
         )
 
     def gigabytes_on_a_gpu(arrays):
-        shards = [(each.sharding.shard_shape(each.shape), each.dtype) for each in jax.tree.leaves(arrays)]
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards) / 1e9
+        def size(array):
+            shape = array.sharding.shard_shape(array.shape) if array.sharding else array.shape
+            return math.prod(shape) * array.dtype.itemsize
+
+        return sum(map(size, jax.tree.leaves(arrays))) / 1e9
 
     with jax.sharding.use_abstract_mesh(mesh):
         network = jax.eval_shape(lambda: create_network(hero, jax.random.key(0), kernels))
