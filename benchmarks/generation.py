@@ -3,7 +3,7 @@
 python benchmarks/generation.py open --peer torch-env/bin/python   # an environment with torch and transformers
 python benchmarks/generation.py recipe
 
-Times include reading the prompts, and leave out loading and compiling. The rivals take turns, and the median time counts.
+Times include reading the prompts, and leave out loading and compiling. The rivals take turns, and the median counts.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from marin.model.sharding import build_mesh
 PROMPT, NEW = 32, 64
 SETTINGS = {"greedy": {"temperature": 0}, "top_p": {"temperature": 0.8, "top_p": 0.95}}
 CONTEXT = 1024
-# The heroes of the `local` and `gpu` scales have these proportions.
+# By width. The first is the hero of the `local` scale.
 SHAPES = {
     88: dict(head_size=8, experts=16, experts_per_token=2, shared_experts=1, gate_rank=8, vocab_size=512),
     256: dict(head_size=64, experts=32, experts_per_token=4, gate_rank=32, vocab_size=8192),
