@@ -82,16 +82,11 @@ class Written:
         answers = "1 answer" if self.samples == 1 else f"{self.samples:,} answers"
         drawn = f"at temperature {self.temperature:g}" if self.temperature else "greedily"
         found = f" by the extractor {self.extract} and" if self.extract else " by"
-        remarks = {
-            "were cut off at that length or the context's": self.cut_off,
-            "had nothing to extract": self.unanswered,
-        }
-        counts = ", and ".join(f"{count:,} {remark}" for remark, count in remarks.items() if count)
+        counts = {"Cut off for their length": self.cut_off, "With no answer to extract": self.unanswered}
         return (
             f"wrote {answers} to each item, {drawn}{', in its chat template' if self.chat else ''}, of at most "
             f"{self.max_tokens:,} tokens, judged{found} the metric {self.metric}."
-            + (counts and f" Of these, {counts}.")
-        )
+        ) + "".join(f" {remark}: {count:,}." for remark, count in counts.items() if count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +112,7 @@ class TaskScore:
     shape: str | None = None
     first_prompt: str | None = None
     first_answer: str | None = None
-    metrics: dict[str, Estimate] = field(default_factory=dict)
+    metrics: dict[str, Estimate] = field(default_factory=dict, hash=False)
     written: Written | None = None
 
 

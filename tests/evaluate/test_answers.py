@@ -158,7 +158,8 @@ def test_a_chat_is_asked_in_each_models_own_template_and_a_retry_writes_only_wha
     (chat, _), (plain, _) = (read_answers(result, label, "chat") for label in ("chat", "base"))
     assert chat.prompt == "s:Hi|u:on|a:y|u:up|a:".replace("|", "<|endoftext|>")
     assert chat.text == bench.greedy(bench.tokenizer.encode(chat.prompt).ids, 4)
-    assert (plain.prompt, plain.text) == ("Hi\n\non y\n\nup", bench.greedy(bench.encode(plain.prompt), 4))
+    assert plain.prompt == "<|endoftext|>Hi\nUser: on\nAssistant: y\nUser: up\nAssistant:"
+    assert plain.text == bench.greedy(bench.tokenizer.encode(plain.prompt).ids[-(CONTEXT - 4) :], 4)
     assert [scores.tasks["chat"].written.chat for scores in read_scores(result).values()] == [True, False]
 
 

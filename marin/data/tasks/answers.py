@@ -24,7 +24,8 @@ _NUMBER = re.compile(
     """
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_MARKED = re.compile(r"(?<!#)####[ \t]*(?=[-\u2212$£€¥.]*\d)(.*)")  # "#### Step 1" is a heading, and marks nothing
+# Chat models write Markdown, whose headings "#### Step 1" and "#### 1. Add them" mark nothing.
+_MARKED = re.compile(r"(?<!#)####[ \t]*(?=[-\u2212$£€¥.]*\d)(?!\d+[.):][ \t]+\S)(.*)")
 _BOX = "\\boxed{"
 
 

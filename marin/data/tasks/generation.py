@@ -14,7 +14,7 @@ from marin.errors import MarinError
 type Extractor = Callable[[str], Any]
 type Metric = Callable[[Record, Any], float]
 
-BLANK_LINE = "\n\n"  # it follows each solved example, so by default it ends an answer
+_BLANK_LINE = "\n\n"  # it follows each solved example, so by default it ends an answer
 MOST_TOKENS, MOST_SAMPLES, MOST_STOPS, LONGEST_STOP = 100_000, 1024, 16, 256
 
 
@@ -123,7 +123,7 @@ class Judging:
 
 def settled(given: Generation, shape: str) -> tuple[Writing, Judging]:
     """The settings in force for a task of this shape. The harness's GSM8K brings defaults of its own."""
-    stop, metric = [] if given.chat else [BLANK_LINE], given.metric or "exact"
+    stop, metric = [] if given.chat else [_BLANK_LINE], given.metric or "exact"
     if shape == GSM8K:
         stop, metric = ["Question:", "</s>", "<|im_end|>"], given.metric or GSM8K
     usual_extract = {"number": "number", GSM8K: STRICT}.get(metric) if isinstance(metric, str) else None

@@ -80,7 +80,7 @@ def judge_task(given: EvalSet, written: Input, pair: str, where: str, ctx: Conte
         score,
         shape=read_shape(given.data),
         first_prompt=shortened(first.prompt),
-        first_answer=solution.strip() if first.chat or solution.isspace() else solution,
+        first_answer=solution.strip() if writing.chat or solution.isspace() else solution,
     )
 
 

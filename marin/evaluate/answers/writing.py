@@ -15,14 +15,13 @@ from marin import Context, MarinError
 from marin.basics.stored import read_stored
 from marin.data.stored.arrays import write_array
 from marin.data.stored.shards import STATS
-from marin.data.tasks.generation import BLANK_LINE
 from marin.data.tasks.step import Prompt, read_prompts
-from marin.data.tokens.chat import load_chat_template
 from marin.evaluate.answers.stored import SOLUTIONS, TEXTS_FILE, Texts, pair_name, write_lines
 from marin.evaluate.config import AnswersConfig, Questions, Subject
 from marin.evaluate.estimates import CHOICE, ROWS_FILE
 from marin.evaluate.likelihood import Scorer
 from marin.evaluate.subjects import encoder_of, loaded
+from marin.generate.conversations import NO_TEMPLATE, Conversations
 from marin.generate.requests import Completion, Request
 from marin.generate.sampler import Sampler
 from marin.generate.text_model import TextModel
@@ -79,11 +78,10 @@ class _Writer:
     def __init__(self, model: TextModel, subject: Subject, task: Questions, pair: str, ctx: Context) -> None:
         self._model, self._subject, self._pair, self._ctx = model, subject, pair, ctx
         self._prompts, self._writing = task.prompts, task.writing
-        self._template = load_chat_template(subject.tokenizer.path) if task.writing.chat else None
-        self._stop = task.writing.stop
-        if task.writing.chat and self._template is None:
-            ctx.warn(f"{subject.label} has no chat template, so it is asked {task.prompts.label} as plain text.")
-            self._stop = self._stop or (BLANK_LINE,)
+        self._chat = Conversations(model) if task.writing.chat else None
+        self._template = self._chat.template if self._chat else None
+        if self._chat and not self._template:
+            ctx.warn(f"{subject.label}, on {task.prompts.label}: {NO_TEMPLATE}")
 
     def run(self, done: int, total: int) -> None:
         """`done` of the step's `total` answers were written before."""
@@ -112,16 +110,16 @@ class _Writer:
             self._ctx.progress(round(done, 6), total)
 
     def _request(self, question: _Question, sample: int) -> Request:
-        return Request(
+        request = Request(
             question.ids.tolist(),
             max_tokens=min(self._writing.max_tokens, max(1, self._subject.context - len(question.ids))),
             temperature=self._writing.temperature,
             top_p=self._writing.top_p,
             top_k=self._writing.top_k,
             seed=(*question.seed, sample),
-            stop=self._stop,
-            end_ids=self._template.stop_ids | set(self._model.end_ids) if self._template else None,
+            stop=self._writing.stop,
         )
+        return self._chat.for_one_turn(request) if self._chat else request
 
     def _store(self, part: int, questions: Sequence[_Question], completions: list[Completion]) -> None:
         rows = (
@@ -155,15 +153,14 @@ class _Writer:
         room = max(1, context - min(self._writing.max_tokens, max(1, int(RESERVED_SHARE * context))))
         repeats = collections.Counter[bytes]()
         for item, prompt in enumerate(read_prompts(self._prompts)):
-            if self._template:
-                try:
-                    ids = self._template.prompt(_messages(prompt, system))
+            if self._chat:
+                try:  # asked directly, a template writes a fixed date where a server's has today's
+                    ids = (self._template or self._chat).prompt(_messages(prompt, system))
                 except MarinError as error:
                     raise MarinError(f"{self._prompts.label}, item {item + 1}: {error}") from None
                 text = self._model.tokenizer.decode(ids, skip_special_tokens=False)
             else:
-                text = f"{system}{BLANK_LINE}{prompt.shared}" if system else prompt.shared
-                ids = self._model.encode(text)
+                text, ids = prompt.shared, self._model.encode(prompt.shared)
             digest = hashlib.sha256(prompt.shared.encode()).digest()[:8]
             seed = self._writing.seed, int.from_bytes(digest[:4]), int.from_bytes(digest[4:]), repeats[digest]
             repeats[digest] += 1

@@ -11,7 +11,7 @@ from marin.data.tasks.answers import boxed, final_number, same_number, same_text
         ("She has 3 + 4 = 7 apples.", "7"),
         ("It costs $1,234.50.", "1234.50"),
         ("2 * 9 = <<2*9=18>>18\n#### 18\n\nQuestion: Tom has 5", "18"),
-        ("#### Step 1\nAdd them to get 12", "12"),
+        ("#### Step 1\n#### 2. Add them\nThat gives 12", "12"),
         ("so \\boxed{1{,}000} after 3 steps", "1000"),
         ("\\boxed{-\\frac{3}{4}}", "-3/4"),
         ("x = -5", "-5"),
