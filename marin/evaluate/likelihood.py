@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
 from marin import Input
+from marin.basics.machine import free_memory
 from marin.data.stored.shards import list_shards, read_stats
 from marin.data.tasks.step import Prompt, read_prompts
 from marin.data.tokens.encoder import Encoder
 from marin.evaluate.estimates import CHOICE, DOCUMENT, POSITION
 from marin.evaluate.windows import Fork, Window, choice_windows, document_windows, pack, shared_start
+from marin.generate.sampler import Sampler
 from marin.generate.text_model import TextModel
+from marin.train.devices import on_any_rank
 from marin.train.scoring import first_guesses, rows_per_call, target_losses
+from marin.train.sizing.start import real_usable_bytes
 
 _ITEMS_AT_ONCE = 2048  # whose tokens are in memory
 _CACHED_TOKENS, _MOST_SLOTS = 16_384, 64  # on a device, unless the choices of one item need more
+_MEMORY_SHARE = 0.8  # of what is free. The rest is for a call's activations and logits
 
 
 @dataclass(frozen=True)
@@ -72,44 +77,54 @@ class Scorer:
         """A `CHOICE` row for each choice of each item of a task. Without `share` each choice reads its prompt anew."""
         counts = [len(prompt.continuations) for prompt in read_prompts(prompts)]
         rows, numbers = np.zeros(sum(counts), CHOICE), itertools.count()
-        is_cloze = max(counts) == 1
+        is_cloze, done = max(counts) == 1, 0
         may_share = share and not is_cloze and self.model.sampler().has_cache
         for some in itertools.batched(enumerate(read_prompts(prompts)), _ITEMS_AT_ONCE):
-            shared: list[Fork] = []
-            windows: list[Window] = []
+            tokenized: list[dict[int, tuple[np.ndarray, int]]] = []  # each item's choices, by their rows
             for item, prompt in some:
                 choices, right = self._tokenized(prompt), (prompt.answer, *prompt.also_right)
-                own = list(itertools.islice(numbers, len(choices)))
-                for choice, (row, (tokens, _)) in enumerate(zip(own, choices, strict=True)):
+                tokenized.append(dict(zip(itertools.islice(numbers, len(choices)), choices, strict=True)))
+                for choice, (row, (tokens, _)) in enumerate(tokenized[-1].items()):
                     sizes = prompt.length(choice), len(prompt.continuations[choice].encode())
                     rows[row] = item, 0, *sizes, choice in right, is_cloze, len(tokens) > self.context + 1
-                # Where an item does not fit, each choice keeps as much of the prompt as it can, so they share none.
-                if may_share and not rows["truncated"][own].any():
-                    shared.append(Fork.of(own, choices))
-                else:
-                    for row, (tokens, first) in zip(own, choices, strict=True):
-                        windows += choice_windows(row, tokens, first, self.context)
-            finished = itertools.chain(self._score_forks(shared, rows), self._score_windows(windows, rows, is_cloze))
-            for done in itertools.accumulate(finished):
-                self.progress((some[0][0] + len(some) * done / (len(shared) + len(windows))) / len(counts))
+            # Where an item does not fit, each choice keeps as much of the prompt as it can, so they share none.
+            forks = [Fork.of(item) for item in tokenized if may_share and not rows["truncated"][list(item)].any()]
+            sampler = self._sampler_for(forks) if forks else None
+            shared = {branch.row for fork in forks for branch in fork.branches} if sampler else set()
+            apart = (each for item in tokenized for each in item.items() if each[0] not in shared)
+            windows = (window for row, choice in apart for window in choice_windows(row, *choice, self.context))
+            finished = self._score_windows(windows, rows, is_cloze)
+            for count in itertools.chain(self._score_forks(forks, sampler, rows) if sampler else (), finished):
+                done += count
+                self.progress(done / len(rows))
         return rows
 
-    def _score_forks(self, forks: list[Fork], rows: np.ndarray) -> Iterator[int]:
-        """Add their losses to `rows`, reading each prefix once. Yields how many more are done."""
-        if not forks:
-            return
+    def _sampler_for(self, forks: list[Fork]) -> Sampler | None:
+        """A sampler with room for these, or None if its cache and its copy of the weights might not fit in memory."""
         length = max(len(fork.prefix) + len(branch.tokens) - 1 for fork in forks for branch in fork.branches)
-        widest = max(len(fork.branches) for fork in forks)  # the branches of one prefix must share a device
-        slots = max(widest, min(_MOST_SLOTS, 1 << (_CACHED_TOKENS // length).bit_length() >> 1))
-        sampler = self.model.sampler(slots * jax.sharding.get_mesh().size, length)
+        length = min(1 << (length - 1).bit_length(), self.context)
+        fewest = max(len(fork.branches) for fork in forks)  # the branches of one prefix must share a device
+        shape, devices = self.model.network.shape, jax.sharding.get_mesh().size
+        weights = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(self.model.network))
+        slot = 4 * 2 * shape.layers * shape.width * length  # at most, with every head's keys and values in float32
+        on_cpu = jax.default_backend() == "cpu"
+        room = _MEMORY_SHARE * (free_memory() / jax.local_device_count() if on_cpu else real_usable_bytes() - weights)
+        for slots in (max(fewest, min(_MOST_SLOTS, _CACHED_TOKENS // length)), fewest):
+            if not any(on_any_rank(weights + slots * slot > room)):
+                return self.model.sampler(slots * devices, length)
+        print("There is too little memory for a cache, so each choice reads its prompt anew.")
+        return None
+
+    def _score_forks(self, forks: list[Fork], sampler: Sampler, rows: np.ndarray) -> Iterator[int]:
+        """Add their losses to `rows`, reading each prefix once. Yields how many more choices are done."""
         items = ((fork.prefix.tolist(), [branch.tokens.tolist() for branch in fork.branches]) for fork in forks)
         for fork, scores in zip(forks, sampler.score(items), strict=True):
             for branch, score in zip(fork.branches, scores, strict=True):
                 rows["nats"][branch.row] -= branch.sign * score.logprob
-            yield 1
+            yield len({branch.row for branch in fork.branches})
 
-    def _score_windows(self, windows: list[Window], rows: np.ndarray, is_cloze: bool) -> Iterator[int]:
-        """Add their losses to `rows`. Yields how many more are done."""
+    def _score_windows(self, windows: Iterable[Window], rows: np.ndarray, is_cloze: bool) -> Iterator[int]:
+        """Add their losses to `rows`. Yields how many more choices are done."""
         for batch in pack(windows, rows_per_call(self.context), self.context):
             arrays = self.model.network, batch.tokens, batch.segments, batch.targets
             losses, guessed = first_guesses(*arrays) if is_cloze else (target_losses(*arrays), None)
@@ -117,7 +132,7 @@ class Scorer:
                 rows["nats"][window.row] += losses[place].sum()
                 if guessed is not None:
                     rows["likeliest"][window.row] &= guessed[place].all()
-            yield len(batch.places)
+            yield sum(window.is_last for window, _ in batch.places)
 
     def _tokenized(self, prompt: Prompt) -> list[tuple[np.ndarray, int]]:
         """Each choice's tokens, and the first that is scored.

@@ -1,6 +1,6 @@
 """Cutting token sequences into windows that fit the context, or into a prefix and its branches, to be scored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ def choice_windows(row: int, tokens: np.ndarray, first: int, context: int) -> It
     stride = context if len(tokens) - first <= context else max(1, context // 2)
     for start in range(first, len(tokens), stride):
         end = min(start + stride, len(tokens))
-        yield Window(row, tokens[max(0, end - context - 1) : end], end - start)
+        yield Window(row, tokens[max(0, end - context - 1) : end], end - start, is_last=end == len(tokens))
 
 
 def shared_start(sequences: list[np.ndarray]) -> int:
@@ -61,18 +61,19 @@ class Fork:
     branches: list[Branch]
 
     @classmethod
-    def of(cls, rows: list[int], choices: list[tuple[np.ndarray, int]]) -> "Fork":
-        """Each choice is its tokens, and the first that is scored.
+    def of(cls, choices: Mapping[int, tuple[np.ndarray, int]]) -> "Fork":
+        """Each choice is given by its row, as its tokens and the first that is scored.
 
         In WinoGrande the choices part before the scored tokens, so what lies between is scored too and subtracted.
         """
-        split = shared_start([tokens[:first] for tokens, first in choices])
+        unscored = [tokens[:first] for tokens, first in choices.values()]
+        split = shared_start(unscored)
         branches = []
-        for row, (tokens, first) in zip(rows, choices, strict=True):
-            branches.append(Branch(row, tokens[split:].copy(), 1))
+        for row, (tokens, first) in choices.items():
+            branches.append(Branch(row, tokens[split:], 1))
             if first > split:
-                branches.append(Branch(row, tokens[split:first].copy(), -1))
-        return cls(choices[0][0][:split].copy(), branches)
+                branches.append(Branch(row, tokens[split:first], -1))
+        return cls(unscored[0][:split], branches)
 
 
 class Packed:

@@ -167,6 +167,10 @@ def test_choices_and_cloze_match_a_direct_computation(tiny, direct, tmp_path, mo
     assert rows_of(result, "either")["nats"] == pytest.approx([cost("x a", "is"), cost("x def", "is")], rel=1e-5)
     # Each item that fits is read once, up to where its choices part.
     assert sorted(direct.tokenizer.decode(ids).strip() for ids in prefixes) == ["a hero", "the ladder", "x"]
+    monkeypatch.setattr("marin.evaluate.likelihood.free_memory", lambda: 0)
+    cramped = evaluate("cramped", {"run": trained(tiny)}, {"choose": sets["choose"]})
+    assert rows_of(run(tiny, cramped)[cramped], "choose")["nats"] == pytest.approx(np.concatenate(costs), rel=1e-5)
+    assert len(prefixes) == 3
     assert scores.macro is None
     assert (choose.shape, choose.first_prompt) == ("hellaswag", items[0]["ctx"])
 
