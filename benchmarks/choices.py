@@ -1,7 +1,6 @@
 """Multiple-choice scoring that reads each item's prefix once, beside a pass for each choice. The items are made up.
 
-python benchmarks/choices.py HuggingFaceTB/SmolLM2-135M --items 16 --shots 0 5
-python benchmarks/choices.py local/hero/midtrain --items 2000 --shots 0
+python benchmarks/choices.py HuggingFaceTB/SmolLM2-135M --context 512
 """
 
 import argparse
