@@ -46,7 +46,7 @@ written = pipeline("text-generation", model=folder, trust_remote_code=True)("The
 assert written[0]["generated_text"].startswith("The")
 with torch.enable_grad():
     model(row, labels=row).loss.backward()
-assert model.embedding.grad.abs().sum() > 0
+assert model.get_input_embeddings().weight.grad.abs().sum() > 0
 model.save_pretrained(saved)
 AutoTokenizer.from_pretrained(folder, trust_remote_code=True).save_pretrained(saved)
 

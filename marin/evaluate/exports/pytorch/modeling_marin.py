@@ -220,6 +220,12 @@ class MarinForCausalLM(PreTrainedModel, GenerationMixin):
         self.register_buffer("bias", None if shape.dense else torch.empty(shape.layers, shape.experts))
         self.post_init()
 
+    def get_input_embeddings(self) -> nn.Embedding:
+        """The embedding as the module that other tools expect. It shares this model's parameter."""
+        module = nn.Embedding(*self.embedding.shape, device="meta")
+        module.weight = self.embedding
+        return module
+
     def forward(
         self,
         input_ids: Tensor,
