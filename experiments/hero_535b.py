@@ -174,7 +174,11 @@ def declare_hero(
     # Train the hero. `after` is in no key, so a new fit retrains nothing.
     pretrained = pretrain(f"{pretrained_in or name}/hero/pretrain", hero, pretraining, corpus.eval, after=[outlook])
     has_midtraining = hero.pretrain_steps < hero.steps
-    midtrained = midtrain(f"{name}/hero/midtrain", pretrained, midtraining) if has_midtraining else pretrained
+    midtrained = pretrained
+    if has_midtraining:
+        # Pretraining that is shared may have run under another voyage's forecast.
+        own = [outlook] if pretrained_in else []
+        midtrained = midtrain(f"{name}/hero/midtrain", pretrained, midtraining, after=own)
 
     # Evaluate it before and after midtraining, hear what it writes, and export it.
     models: dict[str, ExecutorStep | OpenModel] = {"pretrain": pretrained}

@@ -80,6 +80,7 @@ def midtrain(
     *,
     run: RunSpec | None = None,
     eval_sets: Mapping[str, Input] | None = None,
+    after: Iterable[ExecutorStep] = (),
 ) -> ExecutorStep:
     """The rest of `parent`'s run on another mixture. Weights, optimizer, schedule and data position carry over.
 
@@ -92,7 +93,7 @@ def midtrain(
         if run is None or eval_sets is None:
             raise MarinError(f"{name}: {what} has no schedule to continue. Give run= and eval_sets=.")
         whole = dataclasses.replace(run, pretrain_share=1.0)
-        return _step(name, _beginning(name, whole, "midtrain", mixture, eval_sets, parent))
+        return _step(name, _beginning(name, whole, "midtrain", mixture, eval_sets, parent), after)
     before = config_of(parent)
     if run is not None or eval_sets is not None:
         raise MarinError(f"{name} continues {parent.name}'s run and eval_sets. Leave them out, or use fork or train.")
@@ -102,8 +103,8 @@ def midtrain(
             "Lower its pretrain_share, or start a new schedule from it with train(start=)."
         )
     legs = (*before.legs, _next_leg(before.legs[-1], "midtrain", before.stop_step, mixture))
-    start = checkpoint(parent)
-    return _step(name, dataclasses.replace(before, legs=legs, start=start, **_stretch(before.stop_step, before.steps)))
+    rest = _stretch(before.stop_step, before.steps)
+    return _step(name, dataclasses.replace(before, legs=legs, start=checkpoint(parent), **rest), after)
 
 
 def whole_run(
