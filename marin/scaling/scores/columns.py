@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from marin.basics.formatting import first_few
 from marin.basics.number_text import parse_quantity, parse_score
 from marin.errors import MarinError
 from marin.scaling.tables import Row
@@ -13,6 +14,7 @@ FAMILIES = ("loss", "accuracy", "chance", "items")
 MOST_COLUMNS = 1000
 
 _LARGEST_LOSS = 1000
+_MOST_NAMED = 10
 _SHARES = ("accuracy", "chance")
 
 
@@ -36,19 +38,39 @@ class ScoreColumns:
         if len(filled) > MOST_COLUMNS:
             raise MarinError(f"{path} has over {MOST_COLUMNS:,} columns for sets and tasks. Keep those that you need.")
         self.units: dict[str, float] = {}
+        bare: dict[str, list[float]] = {}  # the accuracies and chances that have no percent sign
         for field, own in filled.items():
             values = []
             for row in own:
                 with contextlib.suppress(ValueError):
-                    values.append(self._parse(row, field))
+                    values.append(value := self._parse(row, field))
+                    if field.startswith(_SHARES) and "%" not in row.cells[field]:
+                        bare.setdefault(field, []).append(value)
             if not values or (field.startswith("loss") and not any(0 < value < _LARGEST_LOSS for value in values)):
                 notes.append(f"The column {own[0].headings[field]!r} was skipped, since it holds no scores.")
-                continue
-            # One value above 1 among shares is a mistake. Where most are, the column is in percent.
-            in_percent = field.startswith(_SHARES) and 2 * sum(value > 1 for value in values) > len(values)
-            self.units[field] = 100 if in_percent else 1
-            if in_percent:
-                notes.append(f"The column {own[0].headings[field]!r} is taken to be in percent.")
+            else:
+                self.units[field] = 1
+        self._find_percentages(bare, notes)
+
+    def _find_percentages(self, bare: dict[str, list[float]], notes: list[str]) -> None:
+        """One value above 1 among shares is a mistake. Where most are, the column is in percent.
+
+        A hard task stays below 1% on most rungs, so it is judged by the table's other tasks.
+        """
+        percent = [field for field, values in bare.items() if 2 * sum(value > 1 for value in values) > len(values)]
+        tasks = [field for field, values in bare.items() if field.startswith("accuracy") and any(values)]
+        low = [field for field in tasks if field not in percent]
+        if 2 * len(low) <= len(tasks):
+            percent += [field for field in low if max(bare[field]) > 1]
+        if 2 * len(low) < len(tasks) and (unclear := [field for field in low if field not in percent]):
+            self.units = {field: unit for field, unit in self.units.items() if field not in unclear}
+            notes.append(
+                f"Skipped {first_few(unclear, _MOST_NAMED)}: most accuracies are in percent, and these might be "
+                "shares, since none is above 1. Write them with a percent sign, as 0.4% or 40%."
+            )
+        self.units |= dict.fromkeys(percent, 100)
+        if percent:
+            notes.append(f"Taken to be in percent: {first_few(percent, _MOST_NAMED)}.")
 
     def any_in(self, row: Row) -> bool:
         return any(field in self.units and row.has(field) for field in row.cells)
@@ -63,7 +85,7 @@ class ScoreColumns:
 
     def _checked(self, row: Row, field: str) -> float:
         try:
-            value = self._parse(row, field) / self.units[field]
+            value = self._parse(row, field) / (1 if "%" in row.cells[field] else self.units[field])
         except ValueError as problem:
             raise row.error(self.path, field, str(problem)) from None
         if field.startswith(_SHARES) and not 0 <= value <= 1:

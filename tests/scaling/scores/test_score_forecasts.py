@@ -126,6 +126,25 @@ def test_the_columns_read_the_same_however_they_were_saved(tmp_path, table, colu
 
 
 @pytest.mark.parametrize(
+    ("hard", "read"),
+    [
+        (["0", "0.5", "2"], [0, 0.005, 0.02]),
+        (["0.5%", "2", "4"], [0.005, 0.02, 0.04]),
+        (["0", "0", "0"], [0, 0, 0]),
+        (["0.2", "0.5", "0.9"], [None] * 3),
+    ],
+)
+def test_among_percentages_a_hard_task_is_never_read_as_shares(tmp_path, hard, read):
+    rows = [f"a,1M,{at}M,3,30,60,{cell}" for at, cell in enumerate(hard, 1)]
+    (tmp_path / "ladder.csv").write_text("\n".join([f"{HEADER}accuracy.quiz,accuracy.easy,accuracy.hard", *rows]))
+
+    table = read_table(str(tmp_path / "ladder.csv"))
+
+    assert [point.scores.get("accuracy.hard") for point in table.curves[0].points] == read
+    assert any("Skipped accuracy.hard" in note for note in table.notes) == (None in read)
+
+
+@pytest.mark.parametrize(
     ("row", "problem"),
     [
         ("a,1M,4M,2,2.5,1.5", "row 3, column 'accuracy.quiz': '1.5' is not an accuracy"),
