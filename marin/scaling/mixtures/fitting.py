@@ -14,7 +14,7 @@ from marin.basics.numeric import six_digits
 from marin.errors import MarinError
 from marin.scaling.law import Array
 from marin.scaling.mixtures.law import Surface
-from marin.scaling.mixtures.objective import fewest_runs, listed, objective_shares
+from marin.scaling.mixtures.objective import FEWEST_RUNS, fewest_runs, listed, objective_shares
 from marin.scaling.mixtures.proposal import Region, best_mixture, within
 from marin.scaling.mixtures.results import MixtureFit, Prediction, SourceRange, Validation
 from marin.scaling.mixtures.swarm_table import Swarm
@@ -54,12 +54,11 @@ def fit_swarm(
 
     unseen = _cross_validate(swarm)
     sets = {name: _validation(unseen[:, at], swarm.losses[:, at]) for at, name in enumerate(swarm.sets)}
-    counted = weighing > 0
-    overall = _validation(*(losses[:, counted] @ weighing[counted] for losses in (unseen, swarm.losses)))
-    chance = _BEYOND_CHANCE / math.sqrt(len(np.unique(swarm.mixtures, axis=0)) - 1)
-    by_set = sum(share * sets[name].rank_correlation for name, share in shares.items())
+    overall, doubts = _validate_objective(swarm, unseen, weighing)
+    chance = _chance(swarm, overall)
+    by_set = sum(share * (sets[name].rank_correlation - _chance(swarm, sets[name])) for name, share in shares.items())
     # The sets may each follow the mixture while their mean hardly moves. That is an answer too, and gets a note.
-    if max(overall.rank_correlation, by_set) < chance:
+    if overall.rank_correlation < chance and by_set < 0:
         raise MarinError(
             "The swarm cannot support an answer: its losses are within noise of each other, or follow something other "
             "than the mixture. On runs that a fit had not seen, the rank correlation was "
@@ -107,7 +106,7 @@ def fit_swarm(
         notes=[],
         hero_tokens=budget.tokens if budget else None,
     )
-    return dataclasses.replace(result, notes=[*swarm.notes, *_twins(swarm), *_notes(result, chance)])
+    return dataclasses.replace(result, notes=[*swarm.notes, *doubts, *_twins(swarm), *_notes(result, swarm)])
 
 
 def _usable(swarm: Swarm, objective: Mapping[str, float] | None) -> Swarm:
@@ -170,9 +169,28 @@ def _cross_validate(swarm: Swarm) -> Array:
     return unseen
 
 
+def _validate_objective(swarm: Swarm, unseen: Array, weighing: Array) -> tuple[Validation, list[str]]:
+    """The objective's cross-validation, on the runs that have all its sets if there are enough of those, and notes."""
+    said, true, weighing = (each[..., weighing > 0] for each in (unseen, swarm.losses, weighing))
+    missing, notes = np.isnan(true), []
+    if len(np.unique(swarm.mixtures[~missing.any(axis=1)], axis=0)) < FEWEST_RUNS:
+        means = np.where(missing.all(axis=1, keepdims=True), np.nan, np.nanmean(true, axis=0))
+        said, true = (np.where(missing, means, losses) for losses in (said, true))
+        notes.append(
+            "Too few runs have every set of the objective, so its cross-validation takes a missing loss to be its "
+            "set's mean. That may flatter it: go by the sets' own figures."
+        )
+    return _validation(said @ weighing, true @ weighing), notes
+
+
+def _chance(swarm: Swarm, test: Validation) -> float:
+    """The rank correlation that luck reaches on as many different mixtures as the test has."""
+    known = [loss is not None for loss in test.actual]
+    return _BEYOND_CHANCE / math.sqrt(len(np.unique(swarm.mixtures[known], axis=0)) - 1)
+
+
 def _validation(predicted: Array, actual: Array) -> Validation:
-    if not (known := ~np.isnan(actual)).any():
-        raise MarinError("No run has a loss for every set of the objective. Score more runs, or choose other sets.")
+    known = ~np.isnan(actual)
 
     def by_run(losses: Array) -> list[float | None]:
         return [six_digits(loss) if has_loss else None for loss, has_loss in zip(losses, known, strict=True)]
@@ -209,9 +227,9 @@ def _twins(swarm: Swarm) -> Iterator[str]:
         yield f"The swarm cannot tell apart sources whose shares always move together: {first_few(pairs, _MOST_NAMED)}."
 
 
-def _notes(fit: MixtureFit, chance: float) -> Iterator[str]:
+def _notes(fit: MixtureFit, swarm: Swarm) -> Iterator[str]:
     """What a reader must know before acting on the fit."""
-    if fit.validation.rank_correlation < chance:
+    if fit.validation.rank_correlation < _chance(swarm, fit.validation):
         yield "The sets are predicted, but the objective no better than by chance. The best mixture may gain nothing."
     ranges, best = fit.sources.items(), fit.best.weights
     fixed = [name for name, source in ranges if source.most - source.least <= 1e-6]
@@ -219,7 +237,7 @@ def _notes(fit: MixtureFit, chance: float) -> Iterator[str]:
     at_cap = [name for name, source in ranges if source.cap is not None and best[name] >= 0.999 * source.cap]
     for names, text in (
         (
-            [name for name, test in fit.sets.items() if test.rank_correlation < chance],
+            [name for name, test in fit.sets.items() if test.rank_correlation < _chance(swarm, test)],
             "These sets are predicted no better than by chance: {}.",
         ),
         (fixed, "Every run had the same share of {}, so its worth is a guess, and the best mixture keeps that share."),

@@ -14,7 +14,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from marin.scaling.law import Array
 
@@ -32,6 +31,7 @@ _RETURNS_RANGE = (0.1, 1.5)
 _FREEDOM = 4  # of Student's t for the noise, so that one run that went wrong does not bend the law
 _LEAST_SQUARES = 0.05  # added to the sum of squared errors, or a few runs would be fitted exactly, and the priors lost
 _MOST_ITERATIONS = 100
+_NO_SHARE = 1e-150  # stands in for 0, which has no logarithm
 _NOISE_RATIOS = np.logspace(-3, 2, 11)  # of noise to signal in what the law leaves over. Each set takes the likeliest
 _KNOTS = 5  # of a source's own curve, evenly spaced over the shares that were tried
 _MOST_ANCHORS = 1000  # runs that the Gaussian process uses, since its time grows as their cube
@@ -44,7 +44,7 @@ class Surface:
     centres: Array
     scales: Array
     laws: Array  # [set, parameter]
-    anchors: Array  # the mixtures of the Gaussian process
+    kernel: _Kernel
     pulls: Array  # [anchor, set]
 
     @classmethod
@@ -57,25 +57,31 @@ class Surface:
             law, leftovers[known, column] = _fit_law(mixtures[known], scaled[known, column])
             laws.append(law)
         kept = np.unique(np.linspace(0, len(mixtures) - 1, _MOST_ANCHORS).round().astype(int))
-        return cls(centres, scales, np.array(laws), mixtures[kept], _pulls(mixtures[kept], leftovers[kept]))
+        kernel = _Kernel(mixtures[kept])
+        return cls(centres, scales, np.array(laws), kernel, _pulls(kernel, leftovers[kept]))
 
     def predict(self, mixtures: Array) -> Array:
-        by_law = np.stack([_law(law, mixtures)[0] for law in self.laws], axis=1)
-        return self.centres + self.scales * (by_law + _kernel(mixtures, self.anchors) @ self.pulls)
+        logs = _logs(mixtures)
+        by_law = np.stack([_law(law, logs)[0] for law in self.laws], axis=1)
+        return self.centres + self.scales * (by_law + self.kernel.times(mixtures, self.pulls))
 
 
-def _law(law: Array, mixtures: Array, *, with_slopes: bool = False) -> tuple[Array, Array]:
-    """Each mixture's scaled loss, and if asked its derivatives by the parameters, as [run, parameter]."""
+def _logs(mixtures: Array) -> Array:
+    return np.log(np.maximum(mixtures, _NO_SHARE))
+
+
+def _law(law: Array, logs: Array, *, with_slopes: bool = False) -> tuple[Array, Array]:
+    """Each mixture's scaled loss, from the logs of its shares, and if asked the derivatives as [run, parameter]."""
     level, ln_scale, bend, returns, ln_base = law[:_FIRST_VALUE]
     scale, base, bend = np.exp(ln_scale), np.exp(ln_base), bend or 1e-9
-    given = np.exp(law[_FIRST_VALUE:]) * mixtures**returns
+    given = np.exp(law[_FIRST_VALUE:] + returns * logs)
     supply = base + given.sum(axis=1)
     gain = np.expm1(bend * np.log(supply)) / bend
     if not with_slopes:
         return level - scale * gain, np.empty(0)
     by_supply = -scale * supply ** (bend - 1)
     by_bend = -scale * (supply**bend * np.log(supply) - gain) / bend
-    by_returns = by_supply * (given * np.log(np.where(mixtures > 0, mixtures, 1))).sum(axis=1)
+    by_returns = by_supply * (given * logs).sum(axis=1)
     slopes = [np.ones(len(gain)), -scale * gain, by_bend, by_returns, by_supply * base, by_supply[:, None] * given]
     return level - scale * gain, np.column_stack(slopes)
 
@@ -91,51 +97,60 @@ def _fit_law(mixtures: Array, losses: Array) -> tuple[Array, Array]:
     law = means.copy()
     roots = np.sqrt(mixtures) - np.sqrt(mixtures).mean(axis=0)
     law[_FIRST_VALUE:] = -2 * _LN_VALUE_SPREAD * losses @ roots / (runs * (roots.std(axis=0) + 1e-9))
-    trust, damping = np.ones(runs), 1.0
+    logs, trust, damping = _logs(mixtures), np.ones(runs), 1.0
 
     def noise(errors: Array) -> float:
         return (trust @ errors**2 + _LEAST_SQUARES) / runs
 
-    def cost(law: Array) -> float:
-        with np.errstate(all="ignore"):  # a step that overflows costs NaN, and is not taken
-            return runs * np.log(noise(_law(law, mixtures)[0] - losses)) + np.square((law - means) / spreads).sum()
+    def cost(law: Array, errors: Array) -> float:
+        return runs * np.log(noise(errors)) + np.square((law - means) / spreads).sum()
 
     for _ in range(_MOST_ITERATIONS):
-        fitted, slopes = _law(law, mixtures, with_slopes=True)
+        fitted, slopes = _law(law, logs, with_slopes=True)
         errors = fitted - losses
         trust = (_FREEDOM + 1) / (_FREEDOM + errors**2 / noise(errors))
         weighted = slopes.T * trust / noise(errors)
         curvature = weighted @ slopes + np.diag(spreads**-2 + damping)
         trial = law - np.linalg.solve(curvature, weighted @ errors + (law - means) / spreads**2)
         trial[_RETURNS] = np.clip(trial[_RETURNS], *_RETURNS_RANGE)
-        saved = cost(law) - cost(trial)
+        with np.errstate(all="ignore"):  # a step that overflows costs NaN, and is not taken
+            saved = cost(law, errors) - cost(trial, _law(trial, logs)[0] - losses)
         law, damping = (trial, damping / 3) if saved > 0 else (law, damping * 5)
         if 0 < saved < 1e-3 and damping < 1:
             break
-    return law, (losses - _law(law, mixtures)[0]) * np.minimum(trust, 1)
+    return law, (losses - _law(law, logs)[0]) * np.minimum(trust, 1)
 
 
-def _kernel(mixtures: Array, anchors: Array) -> Array:
-    """How alike two mixtures' leftovers are expected to be: the sum of two parts.
+class _Kernel:
+    """How alike a mixture's leftover and an anchor's are expected to be: the sum of two parts.
 
     One lets sources interact. It is Matern's 3/2 between the shares' square roots, and its length is the usual distance
     between two anchors. The other gives each source a curve of its own, such as the harm of repeating it too often.
     """
-    length = np.sqrt(2 * np.sqrt(anchors).var(axis=0).sum()) + 1e-9
-    distances = np.sqrt(3) * cdist(np.sqrt(mixtures), np.sqrt(anchors)) / length
-    knots, widths = np.linspace(anchors.min(axis=0), anchors.max(axis=0), _KNOTS), np.ptp(anchors, axis=0) + 1e-9
-    ours, theirs = (
-        np.hstack([np.exp(-np.abs(each - knot) / widths * (_KNOTS - 1) / 2) for knot in knots])
-        for each in (mixtures, anchors)
-    )
-    centre = theirs.mean(axis=0)
-    own_curves = (ours - centre) @ (theirs - centre).T / (theirs.var(axis=0).sum() + 1e-9)
-    return (1 + distances) * np.exp(-distances) + own_curves
+
+    def __init__(self, anchors: Array) -> None:
+        self.anchors, self.roots = anchors, np.sqrt(anchors)
+        self.length = np.sqrt(2 * self.roots.var(axis=0).sum()) + 1e-9
+        self.knots = np.linspace(anchors.min(axis=0), anchors.max(axis=0), _KNOTS)
+        self.widths = (np.ptp(anchors, axis=0) + 1e-9) * 2 / (_KNOTS - 1)
+        bumps = self._bumps(anchors)
+        self.centre = bumps.mean(axis=0)
+        self.curves = (bumps - self.centre).T / (bumps.var(axis=0).sum() + 1e-9)
+
+    def times(self, mixtures: Array, pulls: Array) -> Array:
+        """The kernel between `mixtures` and the anchors, times `pulls`."""
+        squares = mixtures.sum(axis=1, keepdims=True) + self.anchors.sum(axis=1) - 2 * np.sqrt(mixtures) @ self.roots.T
+        distances = np.sqrt(3 * np.maximum(squares, 0)) / self.length
+        own_curves = (self._bumps(mixtures) - self.centre) @ (self.curves @ pulls)
+        return ((1 + distances) * np.exp(-distances)) @ pulls + own_curves
+
+    def _bumps(self, mixtures: Array) -> Array:
+        return np.hstack([np.exp(-np.abs(mixtures - knot) / self.widths) for knot in self.knots])
 
 
-def _pulls(anchors: Array, leftovers: Array) -> Array:
+def _pulls(kernel: _Kernel, leftovers: Array) -> Array:
     """The Gaussian process's weights, at the ratio of noise under which each set's leftovers are likeliest."""
-    variances, basis = np.linalg.eigh(_kernel(anchors, anchors))
+    variances, basis = np.linalg.eigh(kernel.times(kernel.anchors, np.eye(len(leftovers))))
     rotated, totals = basis.T @ leftovers, variances + _NOISE_RATIOS[:, None]
-    costs = len(anchors) * np.log((1 / totals) @ rotated**2 + 1e-300) + np.log(totals).sum(axis=1, keepdims=True)
+    costs = len(leftovers) * np.log((1 / totals) @ rotated**2 + 1e-300) + np.log(totals).sum(axis=1, keepdims=True)
     return basis @ (rotated / totals[costs.argmin(axis=0)].T)

@@ -9,7 +9,7 @@ from marin.errors import MarinError
 
 MOST_RUNS, MOST_SOURCES, MOST_SETS = 10_000, 500, 200
 
-_FEWEST_RUNS = 8  # with fewer, even a perfect ranking could be luck
+FEWEST_RUNS = 8  # with fewer, even a perfect ranking could be luck
 
 
 def listed(names: Collection[str]) -> str:
@@ -19,7 +19,7 @@ def listed(names: Collection[str]) -> str:
 
 def fewest_runs(sources: int) -> int:
     """The different mixtures that a fit needs: as many as a plane through their losses would, and one to check it."""
-    return max(_FEWEST_RUNS, sources + 1)
+    return max(FEWEST_RUNS, sources + 1)
 
 
 def objective_shares(objective: Mapping[str, float] | None, sets: Collection[str]) -> dict[str, float]:

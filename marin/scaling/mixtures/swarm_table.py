@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ WEIGHT, LOSS = "weight", "loss"
 
 _MOST_LOSS = 1000
 _ROUNDING = 0.05  # by how much shares that were rounded may miss their total
+_TOTALS = set(SUMMARY_ROWS) - {"average", "mean"}  # The mean of some mixtures is a candidate like any other.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def read_candidates(
     path: str, sources: Sequence[str], columns: Mapping[str, str] | None = None, encoding: str | None = None
 ) -> tuple[Array, list[str]]:
     """Mixtures of the swarm's `sources` as [row, source], and notes. Weights are ratios, and a missing one is 0."""
-    rows, notes = _rows(path, columns or {}, [], encoding)
+    rows, notes = _rows(path, columns or {}, [], encoding, _TOTALS)
     known, named = {name_key(source): source for source in sources}, _family(rows, WEIGHT)
     if not named:
         raise MarinError(f"{path} has no column weight.<source>. The swarm's sources are {listed(sources)}.")
@@ -113,12 +114,16 @@ def read_sizes(path: str, encoding: str | None = None) -> dict[str, float]:
 
 
 def _rows(
-    path: str, columns: Mapping[str, str], required: Sequence[str], encoding: str | None
+    path: str,
+    columns: Mapping[str, str],
+    required: Sequence[str],
+    encoding: str | None,
+    summaries: Collection[str] = SUMMARY_ROWS,
 ) -> tuple[list[Row], list[str]]:
     """The rows that are runs, and a note on each that is not."""
     rows, notes = [], []
     for row in read_rows(path, {"run": "run", **columns}, required, encoding, families=(WEIGHT, LOSS)):
-        if name_key(name := row.cells.get("run", "")) in SUMMARY_ROWS:
+        if name_key(name := row.cells.get("run", "")) in summaries:
             notes.append(f"Row {row.number}, {name!r}, was skipped as a spreadsheet's summary.")
         else:
             rows.append(row)

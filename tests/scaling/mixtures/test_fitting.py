@@ -69,6 +69,20 @@ def test_a_run_that_blew_up_and_a_missing_loss_hardly_move_the_choice(fit):
     assert damaged.sets["python"].actual[5] is None
 
 
+def test_a_swarm_in_which_no_run_has_every_set_is_still_fitted(fit):
+    losses = np.where(np.arange(24)[:, None] % 3 == np.arange(3), np.nan, SWARM.losses)
+    patchy = fit_swarm(replace(SWARM, losses=losses))
+    assert shares(patchy.best) == pytest.approx(shares(fit.best), abs=0.05)
+    assert any("Too few runs have every set" in note for note in patchy.notes)
+
+
+def test_two_complete_runs_cannot_vouch_for_noise():
+    losses = np.where(np.arange(24)[:, None] % 3 == np.arange(3), np.nan, SWARM.losses[::-1])
+    losses[:2] = SWARM.losses[:2]
+    with pytest.raises(MarinError, match="within noise"):
+        fit_swarm(replace(SWARM, losses=losses))
+
+
 def test_a_source_that_no_run_had_is_not_proposed_and_a_constant_set_stays_constant():
     mixtures, losses = np.c_[SWARM.mixtures, np.zeros(24)], np.c_[SWARM.losses, np.full(24, 3.0)]
     fit = fit_swarm(replace(SWARM, sources=[*SOURCES, "new"], sets=[*SETS, "flat"], mixtures=mixtures, losses=losses))

@@ -66,6 +66,11 @@ def test_candidates_may_leave_sources_out_but_not_add_any(saved):
         read_candidates(saved("weight.web,weight.new\n1,1\n"), ["code", "web"])
 
 
+def test_a_candidate_may_be_called_mean_but_a_total_is_none(saved):
+    mixtures, _ = read_candidates(saved(HEADER + "mean,0.5,0.5,\nb,1,0,\nTotal,1.5,0.5,\n"), ["code", "web"])
+    assert mixtures.tolist() == [[0.5, 0.5], [0, 1]]
+
+
 def test_sizes_have_units_and_no_total(saved):
     assert read_sizes(saved('Source,Tokens\nweb,1.5T\ncode,"2,500,000"\nTotal,1.5T\n')) == {
         "web": 1.5e12,
