@@ -10,6 +10,7 @@ from marin.evaluate import read_scores
 from marin.executor import Store
 from marin.report import read_report
 from marin.train import read_run
+from tests.experiments.voyage import imported
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +72,12 @@ def test_for_midtraining_the_ladders_and_the_hero_keep_their_pretraining(smoke):
         "smoke/mixture/base/pretrain"
     ]
     assert {"smoke/mixture/proxy24/midtrain", "smoke/mixture/chosen/hero/midtrain"} <= steps.keys()
+
+
+def test_the_heros_own_midtraining_waits_for_the_forecast_on_the_chosen_weights():
+    script = imported("mixture_search")
+    *_, page, _ = script.build(script.Options(scale="smoke", phase="midtrain", hero=True))
+    assert [step.name for step in page.config.hero.step.after] == ["smoke/mixture/chosen/forecast"]
 
 
 def test_at_full_scale_the_baseline_is_proportional_and_not_the_data_files_weights(smoke):
