@@ -35,7 +35,7 @@ class Item:
     also_right: tuple[int, ...] = ()  # a few tasks accept several choices
     # Only an item of a generative task has these. Its one choice may be a worked solution, for examples to show.
     references: tuple[str, ...] = ()  # the answers that count as right, if they are not just the right choice
-    record: str = field(default="", repr=False)  # as JSON, for the user's metric
+    record: str = field(default="", compare=False, repr=False)  # as JSON, for the user's metric
     # The choice that the record's answer names, for each way to read it. The reader of the files settles on one.
     readings: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
 

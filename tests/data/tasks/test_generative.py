@@ -52,6 +52,12 @@ def test_the_model_writes_on_from_the_prompts_last_character(tmp_path, record, s
     assert (prompt.shown, prompt.references) == (shown, references)
 
 
+def test_a_copy_of_an_item_under_another_id_is_not_its_example(tmp_path):
+    records = [gsm8k(0) | {"id": number} for number in range(5)] + [gsm8k(1)]
+    *copies, _ = prompts_of(tmp_path, write_task(tmp_path, "task", records, shape="harness:gsm8k", shots=1))
+    assert not any(gsm8k(0)["answer"] in prompt.shared for prompt in copies)
+
+
 def test_a_data_file_declares_what_python_does(tmp_path):
     (tmp_path / "data.yaml").write_text("""
         sources: {web: web.jsonl}
