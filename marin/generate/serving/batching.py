@@ -74,7 +74,7 @@ class Batcher:
 
     def __init__(self, model: TextModel, slots: int | None, queue: int) -> None:
         self._model, self.slots, self.queue = model, slots or 0, queue
-        self._sampler.run([Request([model.bos_id], max_tokens=2, end_ids=())])  # compiles before any client waits
+        self._sampler.run([Request([model.bos_id] * 2, max_tokens=1)])  # compiles before any client waits
         self.slots = self._sampler.slots
         self._queued: deque[Job] = deque()
         self._running: dict[int, tuple[Job, int, Completion]] = {}  # by the completion's id()

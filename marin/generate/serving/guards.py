@@ -30,7 +30,7 @@ class _KnownHosts:
     """Refuses other names for this machine, and requests that another site's page has made a browser send."""
 
     def __init__(self, app: ASGIApp, hosts: Sequence[str]) -> None:
-        self._app, self._hosts = app, hosts
+        self._app, self._hosts = app, [*map(_bare, hosts)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, known = Headers(scope=scope), host_names([*self._hosts, scope["server"][0]])
@@ -40,6 +40,11 @@ class _KnownHosts:
                 message = f"The {header} header is {given[:200]!r}. To answer to that name, give it as --allow_host."
                 return await error_response(ApiError(message, status, code="unknown_host"))(scope, receive, send)
         await self._app(scope, receive, send)
+
+
+def _bare(host: str) -> str:
+    """A name or an address, from one that may be pasted as a header or a browser's address bar has it."""
+    return re.sub(r"^\[|[\]/].*", "", host.rpartition("://")[2])
 
 
 class _Key:

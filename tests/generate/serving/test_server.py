@@ -135,14 +135,15 @@ def test_clients_are_told_when_the_server_stops(model, steps):
 
 
 def test_only_known_hosts_and_their_pages_are_answered_and_only_with_the_key(model):
-    with serving(model, hosts=["Models.example"], key="sesame") as site:
+    with serving(model, hosts=["Models.example", "http://page.example:3000/", "[fd00::1]:80"], key="sesame") as site:
 
         def status(method="GET", **headers):
             response = site.http.request(method, "/v1/models", headers={"Authorization": "Bearer sesame"} | headers)
             assert response.is_success or response.json()["error"]["message"]
             return response.status_code
 
-        assert [status(Host=host) for host in ("localhost:1", "[::1]:1", "models.example")] == [200] * 3
+        assert [status(Host=host) for host in ("localhost:1", "[::1]:1", "models.example", "[fd00::1]")] == [200] * 4
+        assert status(Origin="http://page.example:3000") == 200
         assert [status(Host=host) for host in ("localhost.rebound.example", "a@localhost", "")] == [400] * 3
         assert [status(Origin=page) for page in ("http://localhost:3000", "https://other.example", "null")] == [
             200,
