@@ -18,7 +18,6 @@ from marin.data import Task
 from marin.data.tasks.eval_sets import eval_set
 from marin.data.tokens.encoder import Encoder
 from marin.data.tokens.tokenizer import TOKENIZER, TokenizerInfo
-from marin.evaluate.config import OPEN_CONTEXT
 from marin.evaluate.estimates import task_score
 
 WORDS = "the of a to in is that it for as with on by at from this have or one had not but what all were when we".split()  # noqa: SIM905
@@ -41,7 +40,6 @@ def main() -> None:
     parser.add_argument("--prefix")
     parser.add_argument("--items", type=int, default=16)
     parser.add_argument("--shots", type=int, nargs="+", default=[0, 5])
-    parser.add_argument("--context", type=int, default=OPEN_CONTEXT)
     arguments = parser.parse_args()
     model = load_text_model(arguments)
 
@@ -52,7 +50,7 @@ def main() -> None:
     assert model.folder
     markers = TokenizerInfo(vocab_size=model.network.shape.vocab_size, bos_id=model.bos_id, eos_id=model.eos_id)
     encoder = Encoder((model.folder / TOKENIZER).read_bytes(), markers)
-    scorer = Scorer(model, encoder, min(model.context, arguments.context), lambda _: None)
+    scorer = Scorer(model, encoder, model.context, lambda _: None)
     with tempfile.TemporaryDirectory() as folder, jax.set_mesh(model._mesh):
         write_items(file := Path(folder, "items.jsonl"), arguments.items)
         for shots in arguments.shots:

@@ -40,6 +40,8 @@ def chat(arguments: argparse.Namespace) -> None:
 
     Each line of standard input is one of your turns. Only the answers go to standard output.
     """
+    if arguments.max_tokens == 0:
+        raise MarinError("--max_tokens is 0. Make it at least 1, or leave it out for the rest of the context.")
     names = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
     settings = Request([0], **{name: value for name in names if (value := getattr(arguments, name)) is not None})
     talk = _Talk(load_text_model(arguments), settings, arguments)

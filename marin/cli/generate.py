@@ -41,6 +41,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, metavar: str = "RUN") -
     )
     parser.add_argument("--step", type=int, help="of the run's checkpoint (default: its latest)")
     parser.add_argument("--parts", metavar="FILE.py", help="run this file for the classes of the model's own parts")
+    parser.add_argument("--context", type=int, help="the most tokens that the model sees (default: its own number)")
 
 
 def generate(arguments: argparse.Namespace) -> None:
@@ -101,7 +102,7 @@ def load_text_model(arguments: argparse.Namespace) -> TextModel:
         raise MarinError(
             "An export holds one checkpoint, and so does an average or an open model. Drop --step, or name the run."
         )
-    return load_export(folder, parts=_classes_in(arguments.parts))
+    return load_export(folder, parts=_classes_in(arguments.parts), context=arguments.context)
 
 
 def _has_step(arguments: argparse.Namespace) -> bool:
@@ -148,7 +149,7 @@ def _load_run(store: Store, arguments: argparse.Namespace) -> TextModel:
         if step not in saved:
             raise MarinError(f"{name} has no checkpoint of step {step}. It has {', '.join(map(str, saved))}.")
         try:
-            model = load_checkpoint(*saved[step], parts=classes)
+            model = load_checkpoint(*saved[step], parts=classes, context=arguments.context)
         except Exception:
             if step in run.checkpoints():
                 raise

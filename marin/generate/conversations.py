@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from marin.data.tokens.chat import load_chat_template
 from marin.data.tokens.messages import checked_messages
 from marin.errors import MarinError
-from marin.generate.requests import Request
+from marin.generate.requests import MOST_TOKENS, Request
 
 if TYPE_CHECKING:
     from marin.generate.text_model import TextModel
@@ -46,7 +46,7 @@ class Conversations:
 
     def room(self, prompt: list[int]) -> int:
         """How long an answer may be unless the user says: the rest of the context, but never next to nothing."""
-        return max(self._model.context - len(prompt), _FEWEST_TOKENS)
+        return min(max(self._model.context - len(prompt), _FEWEST_TOKENS), MOST_TOKENS)
 
     def for_one_turn(self, request: Request) -> Request:
         """`request`, made to end where the assistant's turn does."""

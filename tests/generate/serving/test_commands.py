@@ -10,6 +10,9 @@ import openai
 import pytest
 
 from marin.cli import main
+from marin.evaluate import load_export
+from marin.generate.conversations import Conversations
+from marin.generate.requests import Request
 from marin.generate.sampler import Sampler
 from tests.generate.serving.served import command_serving
 
@@ -47,6 +50,15 @@ def test_a_port_that_is_taken_is_named(capsys):
         port = taken.getsockname()[1]
         assert main(["serve", "no/model", "--port", str(port)]) == 2
     assert f"port {port}: Address already in use" in capsys.readouterr().err
+
+
+def test_a_model_can_be_given_another_context(folder, capsys):
+    long = load_export(folder, context=131_072)
+    assert long.context == long.sampler().context == 131_072
+    assert Request([0], max_tokens=Conversations(long).room([0])).max_tokens == 100_000
+    for flag, words in (("--context=1", "2 or more"), ("--max_tokens=0", "at least 1")):
+        assert main(["chat", str(folder), flag]) == 2
+        assert words in capsys.readouterr().err
 
 
 @pytest.fixture
