@@ -50,7 +50,8 @@ _UNKNOWN_START, _CHANCE_SPREAD = (0.25, 0.3), 0.03
 _HIGHEST_CHANCE = 0.55  # that of two choices, and a little more
 # Rungs are better than others, or than chance, if they lead by this many points and standard errors.
 _LEAST_LEAD, _LEAD_SIGMAS = 0.02, 3.0
-_MOST_NOISE = 0.025
+# Among fewer rungs than this, a steep rise looks like noise, so no more than this much is taken for noise.
+_MANY_RUNGS, _MOST_NOISE = 8, 0.025
 
 
 def rising_accuracy(scored: Scored, final: Estimate, priors: TaskPriors) -> TaskEstimate:
@@ -121,7 +122,8 @@ def _improves(rungs: Scored, sampling: float, priors: TaskPriors) -> bool:
     ranked = rungs.accuracy[np.argsort(rungs.general)]
     # Second differences show the noise and not the trend. The prior counts as two of them.
     bends = np.diff(ranked, 2) ** 2 / 6
-    noise = max(min(math.sqrt((bends.sum() + 2 * priors.noise**2) / (len(bends) + 2)), _MOST_NOISE), sampling / 2)
+    scatter = math.sqrt((bends.sum() + 2 * priors.noise**2) / (len(bends) + 2))
+    noise = max(scatter if len(ranked) >= _MANY_RUNGS else min(scatter, _MOST_NOISE), sampling / 2)
     leaders = np.arange(1, len(ranked))
     others, sums = len(ranked) - leaders, np.cumsum(ranked)
     leads = sums[:-1] / leaders - (sums[-1] - sums[:-1]) / others

@@ -3,13 +3,15 @@ import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from marin import MarinError
 from marin.cli import main
-from marin.scaling import Forecast
+from marin.scaling import Estimate, Forecast
 from marin.scaling.forecaster import predict
 from marin.scaling.ladder_table import TableOptions, read_table
+from marin.scaling.scores.accuracy import Scored, TaskPriors, flat_accuracy
 from tests.scaling.ladders import HERO, HERO_FLAGS, fixed_ratio, hero_curve, save, true_loss
 
 FINAL = true_loss(HERO.params, HERO.tokens)
@@ -62,6 +64,15 @@ def test_a_task_at_chance_is_said_to_be_so_and_may_yet_take_off(chance):
     assert hard.at_chance and "still at chance on hard" in result.fit.notes[0]
     assert hard.accuracy == pytest.approx(chance, abs=0.01)
     assert chance - 0.05 < hard.low <= chance < chance + 0.15 < hard.high
+
+
+def test_luck_on_a_small_task_seldom_passes_for_progress_on_a_long_ladder():
+    general, final = np.linspace(3.6, 2.7, 16), Estimate(2.2, 2.1, 2.3)
+    guesses = np.random.default_rng(0).binomial(100, 0.25, (200, 16)) / 100
+
+    said = [flat_accuracy(Scored(general, accuracy, None, None), final, TaskPriors()) for accuracy in guesses]
+
+    assert said.count(None) < 20
 
 
 def test_a_rise_that_so_few_items_cannot_show_is_chance():
