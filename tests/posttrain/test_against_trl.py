@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct through `sft` and `dpo`, and through TRL on the same batches. The chats are model-written.
 
-MARIN_TEST_TORCH_PYTHON names a Python that has trl. `-s` shows the figures.
+MARIN_TEST_TORCH_PYTHON names a Python that has trl. `-s` shows the figures. They take some minutes, and about 6 GB.
 """
 
 import json
