@@ -21,12 +21,17 @@ from marin.scaling.scores.set_loss import SetPriors, tie_to_general
 _SETTLED_FROM = 1 / 3
 _MOST_NAMED = 10
 _WIDEST = math.log(100)
+_VAGUE_FACTOR = 1.25  # over three times the half-width on public ladders
 
 _TOO_FEW = f"There is no forecast of {{}}: fewer than {MIN_RUNS} finished rungs have a value."
 _NOT_FALLING = "The loss on {} does not fall with the general loss, so its forecast is weak."
+_VAGUE = "The loss on {} follows no clear trend, so its forecast is weak. Look for a rung whose score is wrong."
 _AT_CHANCE = (
     "Every rung is still at chance on {}. The ladder cannot tell when that will change, so the forecast is chance, "
     "and its interval reaches far above."
+)
+_AT_ASSUMED_CHANCE = (
+    f"{_AT_CHANCE} The table has no chance.NAME, so a low accuracy that does not rise is taken for chance."
 )
 _NOT_RISING = "The accuracy on {} does not rise along the ladder, so the forecast is the rungs' level."
 
@@ -38,7 +43,8 @@ def with_sets_and_tasks(forecast: Forecast, priors: Priors) -> Forecast:
     curves = [rung.curve for rung in fit.rungs if rung.fitted]
     sets, tasks = dict(forecast.sets), dict(forecast.tasks)
     doubts: dict[str, list[str]] = {}
-    for column in dict.fromkeys(name for rung in fit.rungs for point in rung.curve.points for name in point.scores):
+    columns = dict.fromkeys(name for rung in fit.rungs for point in rung.curve.points for name in point.scores)
+    for column in columns:
         family, _, name = column.partition(".")
         doubt = None
         if family == "loss" and name not in sets:
@@ -47,14 +53,16 @@ def with_sets_and_tasks(forecast: Forecast, priors: Priors) -> Forecast:
                 doubt, name = _TOO_FEW, column
             else:
                 sets[name], falls = forecast_set(scored, column, goal, final, priors, SetPriors())
-                doubt = None if falls else _NOT_FALLING
+                is_vague = sets[name].high > _VAGUE_FACTOR * sets[name].loss
+                doubt = _NOT_FALLING if not falls else _VAGUE if is_vague else None
         elif family == "accuracy" and name not in tasks:
             scored = [curve for curve in curves if _settled(curve, column)]
             if len(scored) < MIN_RUNS:
                 doubt, name = _TOO_FEW, column
             else:
                 tasks[name], rises = forecast_task(scored, name, final, TaskPriors())
-                doubt = None if rises else _AT_CHANCE if tasks[name].at_chance else _NOT_RISING
+                at_chance = _AT_CHANCE if f"chance.{name}" in columns else _AT_ASSUMED_CHANCE
+                doubt = None if rises else at_chance if tasks[name].at_chance else _NOT_RISING
         if doubt:
             doubts.setdefault(doubt, []).append(name)
     notes = [*fit.notes, *(doubt.format(first_few(names, _MOST_NAMED)) for doubt, names in doubts.items())]

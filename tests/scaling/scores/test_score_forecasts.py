@@ -62,6 +62,7 @@ def test_a_task_at_chance_is_said_to_be_so_and_may_yet_take_off(chance):
 
     hard = result.tasks["hard"]
     assert hard.at_chance and "still at chance on hard" in result.fit.notes[0]
+    assert "is taken for chance" in result.fit.notes[0]
     assert hard.accuracy == pytest.approx(chance, abs=0.01)
     assert chance - 0.05 < hard.low <= chance < chance + 0.15 < hard.high
 
@@ -99,6 +100,13 @@ def test_what_does_not_improve_is_forecast_with_a_doubt_and_what_is_missing_is_n
     assert result.tasks["easy"].accuracy == pytest.approx(0.9) and not result.tasks["easy"].at_chance
     for doubt in ("noise does not fall", "easy does not rise", "no forecast of loss.rare"):
         assert any(doubt in note for note in result.fit.notes)
+
+
+def test_one_wild_loss_on_a_set_gets_a_note():
+    ladder = finals(loss_code=code_loss)
+    ladder[1] = scored(ladder[1], loss_code=lambda _: 9.0)
+
+    assert "code follows no clear trend" in predict(ladder, HERO).fit.notes[0]
 
 
 @pytest.mark.filterwarnings("error")
