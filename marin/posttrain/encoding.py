@@ -24,7 +24,7 @@ USUAL_SHARE, USUAL_MOST = 0.05, 1000  # of a source's prompts, to hold out
 _ROWS_FILE = "rows.npy"
 # A shard's rows are those of a table, followed by these columns.
 _TRAINED, _FITS, _PROMPT = -3, -2, -1
-_REASONS = ("too_long", "contaminated", "malformed", "unwritten_calls")
+_REASONS = ("too_long", "contaminated", "malformed", "only_calls", "unwritten_calls")
 _NOUNS = {"chats": "conversation", "preferences": "pair", "prompts": "prompt"}
 
 
@@ -164,6 +164,7 @@ def _report(source: SampleSource, figures: Json, config: TokenizeSamplesConfig, 
         "contaminated": "with text of an evaluation set",
         "held_out_copies": "with a prompt that is held out",
         "empty": "with nothing to learn from",
+        "only_calls": "whose answer is a tool call, which the model's chat template does not write",
         "malformed": "malformed",
     }
     listed = "; ".join(
@@ -181,7 +182,7 @@ def _report(source: SampleSource, figures: Json, config: TokenizeSamplesConfig, 
         ctx.warn(
             f"The model's chat template does not write tool calls, so they are missing from "
             f"{plural(figures['unwritten_calls'], noun)} of {source.name}, first in {first['unwritten_calls']}. "
-            "Write them into the messages' text with a `transform`, or leave those records out."
+            "Their turns are not trained on. Write them into the messages' text with a `transform`."
         )
 
 
@@ -210,9 +211,12 @@ def _encode_shard(task: _Task, folder: UPath) -> Json:
                         raise MarinError(f"{problem}. {remedy}") from None
                     continue
                 lengths = [len(ids) for ids, _ in sequences]
+                if not sequences:
+                    note("only_calls", sample.where)
+                    continue
                 if not (fits := task.context is None or max(lengths) <= task.context):
                     note("too_long", sample.where)
-                elif any("tool_calls" in turn for turn in sample.conversations[0]) and not template.writes_calls:
+                elif _loses_calls(sample, template):
                     note("unwritten_calls", sample.where)
                 data = packed(sequences, sample.where, sample.record) if fits else b""
                 file.write(data)
@@ -224,14 +228,21 @@ def _encode_shard(task: _Task, folder: UPath) -> Json:
     return {"bytes": offset, "counts": counts, "first": first}
 
 
+def _loses_calls(sample: Sample, template: ChatTemplate) -> bool:
+    return any(template.unwritten_calls(messages, sample.tools) for messages in sample.conversations)
+
+
 def _sequences(sample: Sample, kind: str, template: ChatTemplate) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each sequence's ids and marks. There are none if an answer is nothing but calls that the template passes over."""
     if kind == "prompts":
         ids = np.array(template.prompt(sample.conversations[0], sample.tools), np.int32)
         return [(ids, np.zeros(len(ids), bool))]
     sequences = [template.conversation(messages, sample.tools) for messages in sample.conversations]
-    if not all(trained.any() for _, trained in sequences):
-        raise MarinError("The chat template writes nothing for its answer.")
-    return sequences
+    if all(trained.any() for _, trained in sequences):
+        return sequences
+    if _loses_calls(sample, template):
+        return []
+    raise MarinError("The chat template writes nothing for its answer.")
 
 
 def _prompt_hash(sample: Sample) -> int:

@@ -155,11 +155,15 @@ def test_a_tokenizer_that_was_stored_without_its_template_says_how_to_mend_that(
         kitchen.read(Chats(kitchen.file("chats.jsonl", SUMS[:1])))
 
 
-def test_tool_calls_that_the_template_passes_over_are_counted(kitchen):
-    file = kitchen.file(
-        "chats.jsonl", [{"messages": [*turns("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]}]
-    )
-    assert kitchen.read(Chats(file)).stats["sources"][0]["first"] == {"unwritten_calls": "chats.jsonl, line 1"}
+def test_a_tool_call_that_the_template_passes_over_is_counted_and_its_turn_is_not_trained_on(kitchen):
+    called = [*turns("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]
+    chats = [{"messages": called}, {"messages": [*called, *turns("b", "c")]}]
+    found = kitchen.read(Chats(kitchen.file("chats.jsonl", chats)))
+    assert kitchen.shown(found.train) == ["<s>[Q] a [/Q]<|endoftext|>[Q] b [/Q]«c<|endoftext|>»"]
+    first = {"only_calls": "chats.jsonl, line 1", "unwritten_calls": "chats.jsonl, line 2"}
+    assert found.stats["sources"][0]["first"] == first
+    with pytest.raises(MarinError, match="Nothing is left of preferences: 1 pair whose answer is a tool call"):
+        kitchen.read(Preferences(kitchen.file("pairs.jsonl", [{"chosen": turns("a", "b"), "rejected": called}])))
 
 
 @pytest.mark.parametrize(

@@ -110,29 +110,37 @@ class ChatTemplate:
     def conversation(self, messages: Any, tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """The ids of a whole conversation, and whether each is of an assistant's turn or of that turn's end marker.
 
-        A turn that has `"weight": 0`, as in OpenAI's files, is not marked.
+        A turn that has `"weight": 0`, as in OpenAI's files, is not marked. Nor is one whose tool call the template
+        passes over, since what is left of it would teach the model to stop without an answer.
         """
         messages, tools = self._hidden(checked_messages(messages)), self._hidden(tools)
+        unwritten = self.unwritten_calls(messages, tools)
         text = self._text(messages, tools)
         encoding = self._tokenizer.encode(text)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         trained = np.zeros(len(starts), bool)
         for number, message in enumerate(messages):
-            if message["role"] == "assistant" and message.get("weight") != 0:
+            if message["role"] == "assistant" and message.get("weight") != 0 and number not in unwritten:
                 start, end = self._turn(messages, number, tools, text)
                 trained |= (ends > start) & (starts < end)
         trained[:1] = False  # nothing predicts the first token
         return np.array(encoding.ids, np.int32), trained
 
-    @functools.cached_property
-    def writes_calls(self) -> bool:
-        """Whether the template has a way to write a tool call. Many pass over one, and leave its turn empty."""
-        call = {"type": "function", "id": "123456789", "function": {"name": (name := _secret()), "arguments": {}}}
-        answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    def unwritten_calls(self, messages: Any, tools: Any = None) -> set[int]:
+        """The indices of the messages with a tool call that the template does not write.
+
+        Many templates write none, some only the first of a turn, and some only if they are given `tools`.
+        """
+        messages, turn_of = checked_messages(messages), {}  # with copies of the calls
+        for number, message in enumerate(messages):
+            for call in message.get("tool_calls", ()):
+                call["function"]["name"] = name = _secret()
+                turn_of[name] = number
         try:
-            return name in self._run([{"role": "user", "content": "?"}, answer])
+            text = self._run(self._hidden(messages), self._hidden(tools)) if turn_of else ""
         except MarinError:  # then it does not pass over them
-            return True
+            return set()
+        return {number for name, number in turn_of.items() if name not in text}
 
     def _turn(self, messages: list[Message], number: int, tools: Any, text: str) -> tuple[int, int]:
         """Where in the conversation's `text` the assistant's turn lies, from its header's end to its marker's end."""

@@ -57,6 +57,13 @@ def test_a_tool_call_is_trained_on_and_its_result_and_a_weightless_turn_are_not(
     )
 
 
+def test_a_call_is_trained_on_only_where_the_template_writes_it(tmp_path):
+    tokenizer = write_tokenizer(tmp_path, HEADED.replace("m.tool_calls", "m.tool_calls if tools"))
+    template, messages = load_chat_template(tmp_path), [*turns("a"), CALL]
+    assert '«{"name": "f"' in shown(tokenizer, *template.conversation(messages, [{}]))
+    assert "«" not in shown(tokenizer, *template.conversation(messages))
+
+
 def test_a_prompt_has_one_start_token_and_the_template_says_what_ends_a_turn(tmp_path):
     tokenizer = write_tokenizer(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7]}')
