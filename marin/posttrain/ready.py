@@ -6,9 +6,9 @@ import dataclasses
 import json
 from dataclasses import dataclass
 
-from marin import Context, ExecutorStep, Input
+from marin import Context, ExecutorStep, Input, MarinError
 from marin.data.spec import MEGABYTE
-from marin.data.tokens.settings import Settings, settings_in, write_settings
+from marin.data.tokens.settings import TEMPLATE_FILE, Settings, settings_in, write_settings
 from marin.data.tokens.special import plain_tokenizer
 from marin.data.tokens.tokenizer import load_tokenizer, read_tokenizer, save_tokenizer
 from marin.executor.config.encoding import encode_config
@@ -78,15 +78,19 @@ def add_markers(config: AddMarkersConfig, ctx: Context) -> None:
     from tokenizers import AddedToken, Tokenizer
 
     tokenizer, info, settings = load_tokenizer(config.base), read_tokenizer(config.base), settings_in(config.base.path)
-    if settings.template is None:
-        # The template writes the start token, so the tokenizer must not add another.
-        tokenizer = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"post_processor": None}))
-        tokenizer.add_special_tokens([AddedToken(marker, special=True, normalized=False) for marker in MARKERS])
-        bos, eos = map(tokenizer.id_to_token, (info.bos_id, info.eos_id))
-        named = {"pad_token": eos, **settings.portable, "bos_token": bos, "eos_token": eos}
-        ends = [tokenizer.token_to_id(END), *sorted(settings.stop_ids | {info.eos_id})]
-        generation = settings.generation | {"bos_token_id": info.bos_id, "eos_token_id": ends}
-        settings = Settings(named | {"chat_template": DEFAULT_TEMPLATE}, generation)
+    if settings.template is not None:
+        raise MarinError(
+            f"{config.base.label} has a chat template of its own, which the plan did not find in the hub's cache. "
+            f"Run `hf download MODEL {TEMPLATE_FILE}` on the machine that plans, and launch again."
+        )
+    # The template writes the start token, so the tokenizer must not add another.
+    tokenizer = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"post_processor": None}))
+    tokenizer.add_special_tokens([AddedToken(marker, special=True, normalized=False) for marker in MARKERS])
+    bos, eos = map(tokenizer.id_to_token, (info.bos_id, info.eos_id))
+    named = {"pad_token": eos, **settings.portable, "bos_token": bos, "eos_token": eos}
+    ends = [tokenizer.token_to_id(END), *sorted(settings.stop_ids | {info.eos_id})]
+    generation = settings.generation | {"bos_token_id": info.bos_id, "eos_token_id": ends}
+    settings = Settings(named | {"chat_template": DEFAULT_TEMPLATE}, generation)
     save_tokenizer(tokenizer, dataclasses.replace(info, vocab_size=config.vocab_size), ctx)
     write_settings(settings, ctx.output)
 

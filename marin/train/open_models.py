@@ -108,7 +108,11 @@ def fetched_by(step: ExecutorStep) -> OpenModel:
 
 
 def publishes_template(tokenizer: Input) -> bool:
-    """Whether this is the tokenizer of an open model that has a chat template. It looks where the model comes from."""
+    """Whether this is the tokenizer of an open model that has a chat template. It looks where the model comes from.
+
+    The hub is asked only until its cache has the tokenizer's settings. From then on the cache alone decides, so that a
+    plan is quick, and the same with or without a network.
+    """
     files = getattr(tokenizer.step and tokenizer.step.config, "files", None)
     if not (isinstance(files, Input) and files.step and isinstance(config := files.step.config, FetchConfig)):
         return False
@@ -116,12 +120,11 @@ def publishes_template(tokenizer: Input) -> bool:
         label = re.sub(r"\[(.)\]", r"\1", str(config.files.url).rpartition("/")[0])  # without the escapes of a pattern
         find = in_folder(to_path(label))
     else:
-        label = str(config.name)
-
-        def find(name: str) -> Any:
-            offline = "a folder that holds the model, in place of its name"
-            return hub_file(label, name, cached_first=True, optional=name == TEMPLATE_FILE, offline=offline)
-
+        label, offline = str(config.name), "a folder that holds the model, in place of its name"
+        find = functools.partial(hub_file, label, cached_only=True)
+        if not find(TOKENIZER_CONFIG):
+            for name in (TOKENIZER_CONFIG, TEMPLATE_FILE):
+                hub_file(label, name, cached_first=True, optional=name == TEMPLATE_FILE, offline=offline)
     return bool(read_object(find(TOKENIZER_CONFIG), label).get("chat_template") or find(TEMPLATE_FILE))
 
 

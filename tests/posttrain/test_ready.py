@@ -1,9 +1,11 @@
 """A model without a chat template gets one, and rows for its markers."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
-from marin import run_steps
+from marin import MarinError, run_steps
 from marin.data.tokens.chat import load_chat_template
 from marin.data.tokens.tokenizer import load_tokenizer
 from marin.posttrain import chat_ready
@@ -21,10 +23,13 @@ def arrays(folder, shape):
     return {path: array_at(path).read((slice(None),) * len(sides)) for path, (sides, _) in arrays_of(shape).items()}
 
 
-@pytest.mark.parametrize(("kind", "tables"), [("recipe", 2), ("llama", 2), ("gpt2", 1)])
+@pytest.mark.parametrize(("kind", "tables"), [("recipe", 2), ("dense", 2), ("llama", 2), ("gpt2", 1)])
 def test_growing_keeps_every_weight_and_adds_rows_for_the_markers(tiny, tmp_path, kind, tables):
     if kind == "recipe":
         given = pretrain("ready/base", tiny.spec, tiny.even, tiny.corpus.eval)
+    elif kind == "dense":
+        dense = tiny.changed(model=dataclasses.replace(tiny.spec.model, dense=True), steps=20)
+        given = pretrain("ready/dense/base", dense, tiny.even, tiny.corpus.eval)
     else:
         given = open_model(f"ready/{kind}/base", write_model(tmp_path, kind))
     step = chat_ready(f"ready/{kind}/grown", given)
@@ -65,4 +70,34 @@ def test_a_model_with_a_template_is_left_as_it_is(tmp_path):
     write_tokenizer(folder, None)
     assert chat_ready("ready", base) is not base
     (folder / "chat_template.jinja").write_text(HEADED)
+    assert chat_ready("ready", base) is base
+
+
+def test_the_hub_is_asked_once_and_then_its_cache_decides(tmp_path, monkeypatch):
+    import huggingface_hub as hub
+
+    folder, cached, asked = write_model(tmp_path / "model", "llama"), {"config.json"}, []
+    write_tokenizer(folder, None)
+
+    def download(repository, name, revision):
+        asked.append(name)
+        if not (folder / name).exists():
+            raise hub.errors.LocalEntryNotFoundError(name)
+        cached.add(name)
+        return folder / name
+
+    def from_cache(repository, name, revision):
+        return str(folder / name) if name in cached else None
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub, "try_to_load_from_cache", from_cache)
+    base = open_model("base", "lab/model")
+    for _ in range(2):
+        step = chat_ready("ready", base)
+        assert step is not base
+        assert asked == ["tokenizer_config.json", "chat_template.jinja"]
+
+    (folder / "chat_template.jinja").write_text(HEADED)  # which the cache lacks, as an earlier release left it
+    with pytest.raises(MarinError, match="has a chat template of its own"):
+        run_steps([step], prefix=tmp_path / "store", backend="inline")
     assert chat_ready("ready", base) is base

@@ -196,23 +196,27 @@ def hub_file(
     name: str,
     *,
     cached_first: bool = False,
+    cached_only: bool = False,
     optional: bool = False,
     offline: str = "`vocab_size` in the data file",
 ) -> Path | None:
     """A file of the hub's `model` (or `model@revision`), or None if it has none of that name.
 
-    An `optional` one is also None if the hub does not answer. `offline` is what would let a plan do without the file.
+    An `optional` one is also None if the hub does not answer, and with `cached_only` the hub is never asked.
+    `offline` is what would let a plan do without the file.
     """
     import huggingface_hub as hub
 
     repository, _, revision = model.partition("@")
     try:
-        cached = cached_first and hub.try_to_load_from_cache(repository, name, revision=revision or None)
-        if optional and cached is hub._CACHED_NO_EXIST:  # public, despite its name
-            return None
-        return Path(
-            cached if isinstance(cached, str) else hub.hf_hub_download(repository, name, revision=revision or None)
+        cached = (cached_first or cached_only) and hub.try_to_load_from_cache(
+            repository, name, revision=revision or None
         )
+        if isinstance(cached, str):
+            return Path(cached)
+        if cached_only or cached is hub._CACHED_NO_EXIST:  # public, despite its name
+            return None
+        return Path(hub.hf_hub_download(repository, name, revision=revision or None))
     except hub.errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the hub's client has no one exception for offline, refused and misspelt
