@@ -23,7 +23,7 @@ _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "d
 _SYSTEM = ("system", "system_prompt", "system_message")
 _QUESTION = ("instruction", "prompt", "question", "query", "problem", "user", "input", "inputs")
 _DETAILS = ("input", "context")
-ANSWER = ("completion", "output", "response", "answer", "solution", "assistant", "target", "targets")
+ANSWER = ("completion", "output", "response", "solution", "answer", "assistant", "target", "targets")
 _CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
 _REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
 _TOOLS = ("tools", "functions")
@@ -88,6 +88,8 @@ def read_pair(fields: Fields) -> list[Conversation]:
         raise MarinError("Its answers have no prompt in common. Give a `prompt`, or start both with the same turns.")
     if not all(side and side[0]["role"] == "assistant" for side in sides):
         raise MarinError("Its `chosen` and `rejected` must be the same up to a turn of the assistant's.")
+    if not (any(map(_says_something, asked)) and any(map(_says_something, sides[0]))):
+        return []
     return [[*_as_context(asked), *side] for side in sides]
 
 
@@ -140,6 +142,8 @@ def _asked(fields: Fields) -> Conversation:
     details = [
         fields[other] for other in _DETAILS if other != name and isinstance(fields.get(other), str | int | float)
     ]
+    if name == "instruction" and isinstance(question := fields.get("question"), str):
+        details += [question] * all(question not in str(text) for text in (asked[-1]["content"], *details))
     if details := [text for text in map(str, details) if text.strip()]:
         asked[-1]["content"] = "\n\n".join(filter(None, [asked[-1]["content"], *details]))
     history = parsed(fields.get("history") or [])  # Alpaca's earlier exchanges, as pairs

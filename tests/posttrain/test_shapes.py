@@ -82,7 +82,14 @@ def test_a_record_that_teaches_nothing_gives_no_conversation():
     assert read_chat({"prompt": "Q", "completion": " "}) == []
     assert read_chat({"prompt": "", "completion": "A"}) == []
     assert read_pair({"prompt": "Q", "chosen": "A", "rejected": "A"}) == []
+    assert read_pair({"prompt": "Q", "chosen": "", "rejected": "B"}) == []
+    assert read_pair({"prompt": " ", "chosen": "A", "rejected": "B"}) == []
     assert read_prompt({"prompt": ""}) == []
+
+
+def test_a_question_beside_an_instruction_and_a_solution_beside_its_answer_are_not_lost():
+    record = {"instruction": "Add.", "question": "1+2", "answer": "3", "solution": "1+2=3"}
+    assert read_chat(record) == read_chat(record | {"instruction": "Add.\n\n1+2"}) == [turns("Add.\n\n1+2", "1+2=3")]
 
 
 @pytest.mark.parametrize(
