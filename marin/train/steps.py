@@ -252,7 +252,7 @@ def _beginning(
             raise MarinError(
                 f"{name}: the corpus is tokenized with {other.label}, and the model reads only its own tokens, "
                 f"those of {model.tokenizer.label}. Declare the corpus with that, as in "
-                "prepare(spec, tokenizer=start.tokenizer) for an open model."
+                "prepare(spec, tokenizer=start.tokenizer) for an open model, or start.config.tokenizer for a run."
             )
         spec["open_weights" if model.is_open else "own_weights"] = model.weights
         spec |= {"open_origin": model.origin, "phase": model.runs}

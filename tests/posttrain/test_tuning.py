@@ -176,7 +176,9 @@ def test_the_card_tells_every_stage_and_no_place(home):
     assert "beta 0.2" in card
     assert "| Accuracy | 0.5000 | 1.0000 |" in card
     assert str(home.folder) not in card
-    assert "| chats | 100% | 52 | 8 | 1 | 0 |" in (home.exported("sft", home.tuned) / "README.md").read_text()
+    tuned = home.exported("sft", home.tuned)
+    assert "| chats | 100% | 52 | 8 | 1 | Not checked |" in (tuned / "README.md").read_text()
+    assert json.loads((tuned / "generation_config.json").read_text()) == {"eos_token_id": [259, 256]}, "a turn ends"
     soup = home.exported("soup", average("soup", [home.tuned, checkpoint(home.tuned, 4)]))
     assert "base model" not in (soup / "README.md").read_text()
 

@@ -97,7 +97,7 @@ def write_export(config: ExportConfig, ctx: Context) -> None:
     from marin.train.tuning.lineage import stages_before
     from marin.train.weights.folder import write_description, write_weights
     from marin.train.weights.stored import StoredWeights, arrays_of, model_arrays
-    from marin.train.weights.tokenizer_files import warn_unless_whole
+    from marin.train.weights.tokenizer_files import stop_at_end_of_turn, warn_unless_whole
 
     folder, record = config.checkpoint.path, None
     if config.model is None:
@@ -120,10 +120,12 @@ def write_export(config: ExportConfig, ctx: Context) -> None:
         loader = "remote code" if "auto_map" in settings else "marin"
     if record:
         card_of = tuned_card if record.method else model_card
-        card = card_of(config, record, read_history(folder), scores, loader=loader)
+        card, is_tuned = card_of(config, record, read_history(folder), scores, loader=loader), bool(record.method)
     else:
         stages = stages_before(ctx.store, find(ctx.store, str(folder)).attempts[-1])
-        card = card_without_run(config, shape, stages, scores, loader=loader)
+        card, is_tuned = card_without_run(config, shape, stages, scores, loader=loader), bool(stages)
+    if is_tuned:
+        stop_at_end_of_turn(tokenizer, ctx.output)
     (ctx.output / CARD_FILE).write_bytes(card.encode())
     write_weights([source], tensors, config.shard_megabytes * MEGABYTE, ctx)
 

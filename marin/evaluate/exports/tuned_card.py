@@ -37,7 +37,7 @@ def tuned_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
         *model_blocks(record.shape, (run.total_params, run.params), config.dtype, ("Started from", start), stages),
         *use_blocks(record.shape, loader, chats=True),
         *_training(stages, origins),
-        *_data(config),
+        *_data(config, record),
         *_outcome(run, stages[-1].kind),
         *score_blocks(scores, config.dtype, from_open_model=started_from is not None),
     ]
@@ -66,14 +66,19 @@ def _training(stages: Sequence[Stage], origins: Sequence[Origins]) -> Iterator[s
     yield card_table(("Stage", "Step", "Updates", "Settings", "Data"), rows)
 
 
-def _data(config: ExportConfig) -> Iterator[str]:
+def _data(config: ExportConfig, record: RunRecord) -> Iterator[str]:
     if not (file := config.checkpoint.path / FEED / DATA_FILE).exists():
         return
     yield "## Data"
     yield "The examples that the last stage could draw on, each source's share of its draws, and what was left out."
-    counted = ("examples", "held_out", "too_long", "contaminated")
+    is_screened = "evaluation" in record.producer(record.inputs["lessons.examples"]).start.inputs
     rows = [
-        (each["name"], percent(each["weight"]), *(f"{each[count]:,}" for count in counted))
+        (
+            each["name"],
+            percent(each["weight"]),
+            *(f"{each[count]:,}" for count in ("examples", "held_out", "too_long")),
+            f"{each['contaminated']:,}" if is_screened else "Not checked",
+        )
         for each in read_stored(file)["sources"]
     ]
     yield card_table(("Source", "Share", "Examples", "Held out", "Too long", "Overlap an evaluation set"), rows)

@@ -10,7 +10,9 @@ from upath import UPath
 from marin import Context, Input
 from marin.data import read_tokenizer
 from marin.data.stored.shards import write_json
+from marin.data.tokens.chat import load_chat_template
 from marin.data.tokens.settings import (
+    GENERATION_CONFIG,
     PLAIN_CLASS,
     TOKENIZER_CONFIG,
     WHOLE_TOKENIZER,
@@ -41,6 +43,15 @@ def write_tokenizer(result: Input, context: int, folder: UPath) -> None:
         settings["model_max_length"] = max(longest, context)
     write_json(folder / TOKENIZER, description)
     write_settings(Settings(settings, published.generation), folder)
+
+
+def stop_at_end_of_turn(result: Input, folder: UPath) -> None:
+    """For a tuned model. Many base models have a chat template, but stop only at the end of a document."""
+    template, published = load_chat_template(result.path), settings_in(result.path)
+    stops = published.stop_ids or {read_tokenizer(result).eos_id}
+    if template and template.end_id is not None and template.end_id not in stops:
+        ends = {"eos_token_id": [template.end_id, *sorted(stops)]}
+        write_json(folder / GENERATION_CONFIG, published.generation | ends)
 
 
 def _starting_with(bos: str, bos_id: int) -> dict[str, Any]:
