@@ -17,7 +17,7 @@ CHANGES = {"gpt2": dict(scale_attn_by_inverse_layer_idx=True), "gemma2": dict(at
     "family", [pytest.param(name, marks=[] if name in UNUSUAL else pytest.mark.optional) for name in FAMILIES]
 )
 def test_the_cache_gives_a_full_passs_logits(family):
-    model = text_model(small(family, vocab_size=VOCABULARY, **CHANGES.get(family, {})))
-    requests = [Request(random_ids(1, seed), max_tokens=16, top_logprobs=20, end_ids=(), seed=seed) for seed in (0, 1)]
+    model = text_model(small(family, vocab_size=VOCABULARY, context=32, **CHANGES.get(family, {})))
+    requests = [Request(random_ids(length), max_tokens=10, top_logprobs=20, end_ids=()) for length in (7, 22)]
     for completion in model.sampler(slots=2).run(requests):
         assert gap_to_a_full_pass(model, completion) < 1e-4
