@@ -11,6 +11,7 @@ from jax import Array
 
 from marin.model.balancing import Totals
 from marin.model.network import Network
+from marin.model.sharding import BATCH, place, rows_over
 from marin.train.tuning.objective import TuningObjective
 from marin.train.update import Batch
 
@@ -40,13 +41,14 @@ class PolicyObjective(TuningObjective):
         return cls(reference, np.float32(beta))  # type: ignore[arg-type]
 
     def loss(self, model: Network, batch: Batch) -> tuple[Array, Totals]:
-        weights = self.weights(batch)
+        columns = self.weights(batch), batch["advantage"][:, 1:], batch["sampled"][:, 1:]
+        weights, advantage, sampled = place(columns, rows_over(*BATCH))  # as the network's results are
         own, routing = self.log_probs(model, batch)
         start = jax.lax.stop_gradient(self.log_probs(self.reference, batch)[0])
         # Schulman's estimate of the divergence from the reference, which has no bias and is never negative.
         log_ratio = jnp.minimum(start - own, _MOST_LOG_RATIO)
         divergence = jnp.sum(jnp.expm1(log_ratio) - log_ratio)
-        gain = jnp.sum(batch["advantage"][:, 1:] * own)
-        gap = jnp.sum(weights * jnp.abs(own - batch["sampled"][:, 1:]))
+        gain = jnp.sum(advantage * own)
+        gap = jnp.sum(weights * jnp.abs(own - sampled))
         totals = Totals(weights.sum(), -own.sum(), routing, own_sums={"kl": divergence, "logprob_gap": gap})
         return (self.beta * divergence - gain) / jnp.maximum(totals.weight, 1), totals
