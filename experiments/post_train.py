@@ -10,6 +10,7 @@ Give it the flags that hero_535b.py was given. It then starts from that script's
 
 import dataclasses
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from marin.report import stage_report, stage_table
 from marin.train import open_model
 
 GROUP = 8  # answers to each of RL's prompts
+PASSAGES = 0.2  # with generated problems, the share of SFT's chats that are text of the corpus
 
 
 class Stage(NamedTuple):
@@ -91,11 +93,20 @@ class Course:
     about: str
 
 
-def generated(name: str, puzzles: Puzzles, max_tokens: int) -> Course:
+def passage(record: dict[str, Any]) -> dict[str, str] | None:
+    """A chat that goes on with a few words from the middle of a document. It fits the miniature's context."""
+    found = re.search(r"\b(\w{2,6})( \S[ -~\n]{19})", record["text"][len(record["text"]) // 2 :], re.ASCII)
+    return found and {"prompt": found[1], "completion": found[2]}
+
+
+def generated(name: str, puzzles: Puzzles, max_tokens: int, corpus: Corpus) -> Course:
+    """SFT also sees passages of the corpus. On the problems alone, the miniature would forget its language."""
     files = ExecutorStep(f"{name}/puzzles", write_puzzles, puzzles).output
+    passages = {source: Source(text, transform=passage) for source, text in corpus.curated.items()}
+    weights = {"solved": 1 - PASSAGES} | dict.fromkeys(passages, PASSAGES / len(passages))
     asking = Generation(chat=True, max_tokens=max_tokens)
     return Course(
-        Chats(files / "chats.jsonl", held_out=puzzles.spare),
+        Chats({"solved": files / "chats.jsonl", **passages}, weights=weights, held_out=puzzles.spare),
         Preferences(files / "pairs.jsonl", held_out=puzzles.spare),
         Prompts(files / "prompts.jsonl", held_out=puzzles.spare),
         "exact",
@@ -164,7 +175,7 @@ def build(options: Options) -> list[ExecutorStep] | Action:
         )
         machines, context, texts = hero.operation, factor * hero.model.context, dict(corpus.eval)
     if plan.puzzles:
-        course = generated(name, dataclasses.replace(plan.puzzles, seed=seed), plan.max_tokens)
+        course = generated(name, dataclasses.replace(plan.puzzles, seed=seed), plan.max_tokens, corpus)
         texts = openings(corpus, plan.characters)
     else:
         course = public(scale, plan.max_tokens)
