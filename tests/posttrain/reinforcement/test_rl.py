@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from marin import MarinError, run_steps
+from marin import MarinError, Resources, run_steps
 from marin.evaluate import export
 from marin.posttrain import Prompts, read_rollouts, rl
 from marin.posttrain.reinforcement import feed
-from marin.train import Checkpoints, checkpoint, open_model, read_run
+from marin.train import Checkpoints, Operation, checkpoint, open_model, preflight, read_run
 from marin.train.monitoring.monitor import Monitor
 from tests.data.tokens.chat_tokenizers import BRACKETED, write_tokenizer
 from tests.model.open_folders import cross_entropy, packed_logits, random_tensors, write_model
@@ -167,6 +167,13 @@ def test_the_reward_is_in_the_key_and_its_time_limit_is_not(home, trained, capfd
     assert home.result(home.rl(reward_timeout=5)).path == trained[0].path
     run_steps([home.rl(reward=lambda record, answer: len(answer))], prefix=home.prefix, dry_run=True)
     assert "config.lessons.reward changed" in capfd.readouterr().out
+
+
+@slow
+def test_preflight_traces_the_update_for_several_cards(home):
+    printed = preflight([home.rl(operation=Operation(resources=Resources(gpu=4)))])
+    assert "1 x 4" in printed
+    assert "Every training step lowers" in printed
 
 
 @pytest.mark.parametrize(
