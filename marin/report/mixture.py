@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from marin import Context, ExecutorStep, Input, MarinError
 from marin.basics.stored import write_stored
@@ -12,12 +12,14 @@ from marin.drawing import vega
 from marin.drawing.vega import Spec
 from marin.report.step import JSON_FILE, PAGE_FILE
 from marin.scaling import Comparison, MixtureFit, MixtureSearch, read_comparison, read_mixture_fit
+from marin.scaling.mixtures.objective import listed
 from marin.scaling.mixtures.results import Validation
 from marin.scaling.trials.charts import SHADES, losses_chart, worth_chart
 from marin.scaling.trials.comparison import BETTER, HEADINGS, NOISE_UNKNOWN, WITHIN_NOISE, WORSE, times
 from marin.scaling.trials.comparison_step import CompareConfig
 
 _MOST_BARS = 20
+_LEAST_SHOWN = 0.0005  # a smaller share is shown as 0.0%
 _VERDICTS = {
     BETTER: "The chosen weights are better than {} ones",
     WORSE: "The chosen weights are worse than {} ones",
@@ -51,7 +53,9 @@ def write_mixture_report(config: MixtureReportConfig, ctx: Context) -> None:
     from marin.report.charts import comparison_chart
     from marin.report.templating import template_environment
 
-    fit, comparison = read_mixture_fit(config.fit), read_comparison(config.comparison)
+    proposed, comparison = read_mixture_fit(config.fit), read_comparison(config.comparison)
+    weights = read_weights(config.fit)
+    fit = as_trained(proposed, weights)
     label, variant = list(comparison.variants.items())[-1]
     sources = sorted(fit.sources, key=lambda name: -fit.best.weights[name])
     mixtures = {fit.reference_name: fit.reference.weights, "Chosen": fit.best.weights}
@@ -70,9 +74,8 @@ def write_mixture_report(config: MixtureReportConfig, ctx: Context) -> None:
         (ctx.output / f"{name}.pdf").write_bytes(to_pdf(svg))
 
     summary = _summary(comparison, label)
-    weights = read_weights(config.fit)  # as they are trained on, without any that are too small for a sequence
     found = {"summary": summary, "verdict": variant.ladder.verdict, "weights": weights}
-    write_stored(ctx.output / JSON_FILE, found | {"fit": asdict(fit), "comparison": asdict(comparison)})
+    write_stored(ctx.output / JSON_FILE, found | {"fit": asdict(proposed), "comparison": asdict(comparison)})
     environment = template_environment("marin.report")
     environment.filters["times"] = times
     page = environment.get_template("mixture.html").render(
@@ -89,6 +92,19 @@ def write_mixture_report(config: MixtureReportConfig, ctx: Context) -> None:
         charts={name: Markup(svg) for name, svg in drawn.items()},  # Vega escapes the text that it draws.
     )
     (ctx.output / PAGE_FILE).write_text(page, encoding="utf-8")
+
+
+def as_trained(fit: MixtureFit, weights: Mapping[str, float]) -> MixtureFit:
+    """The fit with the `weights` that are trained on, which lack any that were too small to get a sequence."""
+    notes = list(fit.notes)
+    if dropped := [name for name, share in fit.best.weights.items() if share > _LEAST_SHOWN and name not in weights]:
+        notes.append(
+            f"The best mixture has too little of {listed(dropped)} to fill a short run's sequences. The chosen weights "
+            "leave that out, and the predicted losses include it."
+        )
+    return replace(
+        fit, best=replace(fit.best, weights={name: weights.get(name, 0) for name in fit.sources}), notes=notes
+    )
 
 
 def _summary(comparison: Comparison, label: str) -> str:
