@@ -11,7 +11,6 @@ import json
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -31,6 +30,7 @@ from marin.posttrain.reinforcement.judges import Judges, RewardError
 from marin.posttrain.reinforcement.policy import advantages
 from marin.posttrain.reinforcement.rewards import Match
 from marin.posttrain.reinforcement.rollouts import ROLLOUTS_FILE, Rollout, rollout_lines
+from marin.posttrain.reinforcement.step import GroupRelative, PromptLessons
 from marin.train.config import SLOW_SECONDS, TrainConfig, shuffle_seed
 from marin.train.trainer import BatchSource, Feed, Figures
 from marin.train.tuning.objective import PADDING, on_devices
@@ -50,12 +50,12 @@ class RolloutFeed(Feed):
     """Every rank writes all the rollouts together, on all devices. Each then judges its own share of them."""
 
     def __init__(self, config: TuneConfig, ctx: Context, saved: UPath | None) -> None:
-        self._config, self._ctx = config, ctx
-        self._method: Any = config.method
-        self._lessons: Any = config.lessons
-        self._examples = read_examples(self._lessons.examples)
+        method, lessons = config.method, config.lessons
+        assert isinstance(method, GroupRelative) and isinstance(lessons, PromptLessons)
+        self._config, self._ctx, self._method = config, ctx, method
+        self._examples = read_examples(lessons.examples)
         self._seed = shuffle_seed(config.seed, config.phase)
-        self._length = min(self._lessons.longest(), config.model.context)
+        self._length = min(lessons.longest(), config.model.context)
         self._tokenizer = load_tokenizer(config.tokenizer)
         self._sampler: Sampler | None = None
         self._kept = (saved / ROLLOUTS_FILE).read_bytes() if saved else b""
@@ -64,7 +64,7 @@ class RolloutFeed(Feed):
 
         if not len(self._examples.held_out):
             ctx.warn("Nothing is held out, so the run is evaluated on what it trains on. Give more data, or held_out=.")
-        if isinstance(reward := self._lessons.reward, Match):
+        if isinstance(reward := lessons.reward, Match):
             train = self._examples.train
             for prompt in train.take(np.arange(0, len(train), math.ceil(len(train) / _MOST_CHECKED))):
                 try:
@@ -72,7 +72,7 @@ class RolloutFeed(Feed):
                 except MarinError as error:
                     raise MarinError(f"{prompt.where}: {error}") from None
         judges = min(max(1, int(config.operation.resources.cpu)), _MOST_JUDGES)
-        self._judges = Judges(reward, self._lessons.reward_timeout, judges)
+        self._judges = Judges(reward, lessons.reward_timeout, judges)
 
     def close(self) -> None:
         self._judges.close()
@@ -129,7 +129,7 @@ class RolloutFeed(Feed):
             self._sampler = text.sampler(self._method.slots(self._config, mesh.size) * mesh.size, self._length)
         requests = (
             Request(ids, max_tokens=min(self._method.max_tokens, self._length - len(ids)), seed=(self._seed, step, row))
-            for row, ids in enumerate(prompt.ids[0] for prompt in prompts)
+            for row, ids in enumerate(prompt.ids[0].tolist() for prompt in prompts)
         )
         return _written(self._sampler, model, requests)
 
@@ -226,7 +226,7 @@ def trial_batches(run: TuneSpec, slots_per_device: int, max_tokens: int) -> Batc
             samplers.append(
                 Sampler(state.model, mesh, without_text, (), allowed, slots_per_device * mesh.size, context)
             )
-        prompts = dice.integers(vocab_size, size=(run.batch, context - max_tokens))
+        prompts = dice.integers(vocab_size, size=(run.batch, context - max_tokens)).tolist()
         requests = (Request(ids, max_tokens=max_tokens, seed=row) for row, ids in enumerate(prompts))
         return _laid_out(_written(samplers[0], state.model, requests), dice.normal(size=run.batch), context)
 
