@@ -96,10 +96,10 @@ def search_mixture(
     share = six_digits(min(1.0, proxy.total_tokens / hero.total_tokens))
     proxy = dataclasses.replace(proxy, data_share=share, may_diverge=previous is None)
 
-    demand = design.demand(phase) | {"previous": previous}
+    demand = design.demand(phase)
     own_tokens = proxy.total_tokens - (proxy.tokens_at(proxy.pretrain_steps) if previous else 0)
     demand["shortest"] = min(demand["shortest"], own_tokens)
-    whole = mix(name, corpus, phase, **demand, weights={EVERYTHING: 1}).step.config
+    whole = mix(name, corpus, phase, **demand, previous=previous, weights={EVERYTHING: 1}).step.config
     measured = RoomConfig(whole, tuple(keys), demand["shortest"] // demand["context"])
     room = ExecutorStep(f"{name}/room", measure_room, measured, version="1").output
 
@@ -114,7 +114,7 @@ def search_mixture(
     for number in range(1, runs + 1):
         label, drawing = f"proxy{number}", DrawConfig(room, proxy.seed, number)
         drawn = ExecutorStep(f"{name}/{label}/weights", draw_weights, drawing, version="1")
-        mixture = mix(f"{name}/{label}/mix", corpus, phase, **demand, weights=drawn.output)
+        mixture = mix(f"{name}/{label}/mix", corpus, phase, **demand, previous=previous, weights=drawn.output)
         step = f"{name}/{label}/{phase}"
         trained.append(midtrain(step, parent, mixture) if parent else train(step, proxy, mixture, sets))
         proxies[label] = Proxy(mixture.step.output, trained[-1].output)

@@ -154,7 +154,7 @@ def _weights(path: str, rows: list[Row], fields: Sequence[str]) -> Array:
     for row, values in zip(rows, weights, strict=True):
         values[:] = [_number(path, row, field, mark) if row.has(field) else 0 for field in fields]
         if values.min() < 0:
-            raise row.error(path, fields[values.argmin()], "is negative. Give a weight of 0 or more")
+            raise row.error(path, fields[int(values.argmin())], "is negative. Give a weight of 0 or more")
         if not 0 < sum(values.tolist()) < math.inf:
             raise MarinError(f"{path}, row {row.number} has no weight above 0. Fill them in, or remove the row.")
     return weights
