@@ -188,7 +188,7 @@ def build(options: Options) -> list[ExecutorStep] | Action:
     base = chat_ready(f"{name}/base", start)
     runs["sft"] = sft(f"{name}/sft", base, course.chats, **settings(plan.sft))
     runs["dpo"] = dpo(f"{name}/dpo", runs["sft"], course.pairs, **settings(plan.dpo))
-    rollouts = {"reward": course.reward, "group": GROUP, "max_tokens": plan.max_tokens}
+    rollouts: dict[str, Any] = {"reward": course.reward, "group": GROUP, "max_tokens": plan.max_tokens}
     runs["rl"] = rl(f"{name}/rl", runs["dpo"], course.prompts, **rollouts, **settings(plan.rl, GROUP))
 
     # Ask every stage the held-out problems, greedily and at temperature 1.

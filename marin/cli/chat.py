@@ -130,7 +130,8 @@ def _turns() -> Iterator[str]:
 
         _note(_HELP)
     sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
-    prompts, lines = ("> ", "  ") if at_terminal and sys.stdout.isatty() else ("", ""), []
+    prompts = ("> ", "  ") if at_terminal and sys.stdout.isatty() else ("", "")
+    lines: list[str] = []
     with contextlib.suppress(EOFError):
         while True:
             line = input(prompts[bool(lines)]).removeprefix(BYTE_ORDER_MARK).removesuffix("\r")

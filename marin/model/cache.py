@@ -38,8 +38,8 @@ class Pieces(NamedTuple):
 class Pages(NamedTuple):
     """[slot, place, kv head, size]. A layer with a window has fewer places than positions, and goes round them."""
 
-    keys: Array
-    values: Array
+    keys: Any
+    values: Any
 
 
 class LayerCache:

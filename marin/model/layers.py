@@ -1,7 +1,7 @@
 """The small layers that attention, the feed-forward block and the model share."""
 
 import functools
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ _NORM_EPS = 1e-5
 _DELAYS = range(1, FILTER_TAPS)
 
 
-def rotary_angles(pairs: int, theta: float, length: int, cache: LayerCache | None) -> tuple[Array, Array]:
+def rotary_angles(pairs: int, theta: float, length: int, cache: LayerCache | None) -> tuple[Any, Any]:
     """The cosines and sines [batch or 1, position, pair] for rows of `length` tokens, or for the cache's new ones."""
     angles = np.arange(length if cache is None else cache.room.length)[:, None] * theta ** (-np.arange(pairs) / pairs)
     cos, sin = (wave(angles).astype(np.float32) for wave in (np.cos, np.sin))

@@ -93,7 +93,7 @@ def check_decoding(config: ModelConfig, room: Room) -> None:
     room = dataclasses.replace(room, slots=1, length=length, pieces=1, piece_length=1)
     for part in config.own_parts.values():
         rng, name = np.random.default_rng(0), type(part).__name__
-        weights = {label: _trial(weight, config, rng) for label, weight in part.weights(config).items()}
+        weights = {label: jnp.asarray(_trial(weight, config, rng)) for label, weight in part.weights(config).items()}
         module = dataclasses.replace(PartModule.create(part, config), weights=weights)
         x = rng.standard_normal((length, config.width), np.float32)
         for index in sorted({0, config.layers - 1}):  # a local layer and a global one

@@ -34,8 +34,8 @@ class ChatObjective(TuningObjective):
     def loss(self, model: Network, batch: Batch) -> tuple[Array, Totals]:
         loss, totals = super().loss(model, batch)
         segments = batch["segments"]
-        counts = {"conversations": jnp.sum(segments.max(axis=1) + 1), "tokens": jnp.sum(segments >= 0)}
-        return loss, _Counted(**vars(totals), **counts)
+        conversations = jnp.sum(segments.max(axis=1) + 1)
+        return loss, _Counted(**vars(totals), conversations=conversations, tokens=jnp.sum(segments >= 0))
 
     def figures(self, totals: Totals) -> dict[str, Array]:
         assert isinstance(totals, _Counted)

@@ -35,8 +35,9 @@ def _named_attention(kernels: Kernels, levanters_own: Callable[..., Any], *argum
     def by_triton(queries: Array, keys: Array, values: Array) -> Array:
         # The kernel divides the scores by the root of the size, and a model may ask for another scale.
         scaled = queries * (options["scaling_factor"] * math.sqrt(size))
-        heads = (array.astype(kernels.compute_dtype) for array in (scaled, keys[:, :, :, None], values[:, :, :, None]))
-        return attend(*heads, mask.segment_ids[0].array, kernels, mask.sliding_window)  # type: ignore[call-arg]
+        heads = (scaled, keys[:, :, :, None], values[:, :, :, None])
+        queries, keys, values = (array.astype(kernels.compute_dtype) for array in heads)
+        return attend(queries, keys, values, mask.segment_ids[0].array, kernels, mask.sliding_window)
 
     return _without_names(by_triton, q, k, v)
 
