@@ -10,7 +10,8 @@ import contextlib
 import json
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from jax.experimental import multihost_utils
 from tokenizers import Tokenizer, models
 from upath import UPath
 
-from marin import Context, MarinError
+from marin import Context, Input, MarinError
 from marin.data.tokens.chat import load_chat_template
 from marin.data.tokens.tokenizer import load_tokenizer, read_tokenizer
 from marin.generate.requests import Completion, Request
@@ -28,9 +29,8 @@ from marin.model.network import Network
 from marin.posttrain.examples import HELD_OUT, Example, read_examples
 from marin.posttrain.reinforcement.judges import Judges, RewardError
 from marin.posttrain.reinforcement.policy import advantages
-from marin.posttrain.reinforcement.rewards import Match
+from marin.posttrain.reinforcement.rewards import Match, Reward
 from marin.posttrain.reinforcement.rollouts import ROLLOUTS_FILE, Rollout, rollout_lines
-from marin.posttrain.reinforcement.step import GroupRelative, PromptLessons
 from marin.train.config import SLOW_SECONDS, TrainConfig, shuffle_seed
 from marin.train.trainer import BatchSource, Feed, Figures
 from marin.train.tuning.objective import PADDING, on_devices
@@ -46,16 +46,27 @@ _MOST_QUOTED = 1000  # characters of a prompt, an answer or a record in an error
 _NARROWEST = 64  # a batch's rows are this long, doubled as often as its longest rollout needs
 
 
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings:
+    """What the feed needs to know of its step's method and lessons."""
+
+    examples: Input
+    reward: Reward
+    reward_timeout: float
+    group: int
+    max_tokens: int
+    longest: int  # the tokens of the longest prompt and its answer
+    slots: Callable[[int], int]  # given the number of devices, how many rollouts each writes at once
+
+
 class RolloutFeed(Feed):
     """Every rank writes all the rollouts together, on all devices. Each then judges its own share of them."""
 
-    def __init__(self, config: TuneConfig, ctx: Context, saved: UPath | None) -> None:
-        method, lessons = config.method, config.lessons
-        assert isinstance(method, GroupRelative) and isinstance(lessons, PromptLessons)
-        self._config, self._ctx, self._method = config, ctx, method
-        self._examples = read_examples(lessons.examples)
+    def __init__(self, config: TuneConfig, ctx: Context, saved: UPath | None, settings: RolloutSettings) -> None:
+        self._config, self._ctx, self._settings = config, ctx, settings
+        self._examples = read_examples(settings.examples)
         self._seed = shuffle_seed(config.seed, config.phase)
-        self._length = min(lessons.longest(), config.model.context)
+        self._length = min(settings.longest, config.model.context)
         self._tokenizer = load_tokenizer(config.tokenizer)
         self._sampler: Sampler | None = None
         self._kept = (saved / ROLLOUTS_FILE).read_bytes() if saved else b""
@@ -64,7 +75,7 @@ class RolloutFeed(Feed):
 
         if not len(self._examples.held_out):
             ctx.warn("Nothing is held out, so the run is evaluated on what it trains on. Give more data, or held_out=.")
-        if isinstance(reward := lessons.reward, Match):
+        if isinstance(reward := settings.reward, Match):
             train = self._examples.train
             for prompt in train.take(np.arange(0, len(train), math.ceil(len(train) / _MOST_CHECKED))):
                 try:
@@ -72,7 +83,7 @@ class RolloutFeed(Feed):
                 except MarinError as error:
                     raise MarinError(f"{prompt.where}: {error}") from None
         judges = min(max(1, int(config.operation.resources.cpu)), _MOST_JUDGES)
-        self._judges = Judges(reward, lessons.reward_timeout, judges)
+        self._judges = Judges(reward, settings.reward_timeout, judges)
 
     def close(self) -> None:
         self._judges.close()
@@ -99,7 +110,7 @@ class RolloutFeed(Feed):
         return {ROLLOUTS_FILE: self._kept, DATA_FILE: json.dumps(data).encode()}
 
     def _next_batch(self, state: TrainState) -> Batch:
-        step, group, train = int(state.step) + 1, self._method.group, self._examples.train
+        step, group, train = int(state.step) + 1, self._settings.group, self._examples.train
         groups = self._config.batch // group
         asked = train.take(train.order(self._seed, (step - 1) * groups, step * groups))
         prompts = [prompt for prompt in asked for _ in range(group)]
@@ -126,9 +137,11 @@ class RolloutFeed(Feed):
             template = load_chat_template(self._config.tokenizer.path)
             assert template is not None  # `rl` has made the model ready to chat
             text = TextModel(model, mesh, self._tokenizer, markers.bos_id, markers.eos_id, end_ids=template.stop_ids)
-            self._sampler = text.sampler(self._method.slots(self._config, mesh.size) * mesh.size, self._length)
+            self._sampler = text.sampler(self._settings.slots(mesh.size) * mesh.size, self._length)
         requests = (
-            Request(ids, max_tokens=min(self._method.max_tokens, self._length - len(ids)), seed=(self._seed, step, row))
+            Request(
+                ids, max_tokens=min(self._settings.max_tokens, self._length - len(ids)), seed=(self._seed, step, row)
+            )
             for row, ids in enumerate(prompt.ids[0].tolist() for prompt in prompts)
         )
         return _written(self._sampler, model, requests)
@@ -159,7 +172,7 @@ class RolloutFeed(Feed):
         return "\n".join([first, f"The rollout is of {prompt.where}:", *quoted, *trace.splitlines(), closing])
 
     def _keep(self, step: int, prompts: Sequence[Example], answers: Sequence[Completion], *scores: np.ndarray) -> None:
-        steps, group = self._config.steps, self._method.group
+        steps, group = self._config.steps, self._settings.group
         if step in (1, steps) or step % math.ceil(steps / _KEEPING_UPDATES) == 0:
             self._kept += rollout_lines(
                 Rollout(

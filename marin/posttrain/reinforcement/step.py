@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -84,9 +85,20 @@ class PromptLessons(Lessons):
         return int(prompt) + self.max_tokens
 
     def open(self, config: TuneConfig, ctx: Context, saved: UPath | None) -> Any:
-        from marin.posttrain.reinforcement.feed import RolloutFeed
+        from marin.posttrain.reinforcement.feed import RolloutFeed, RolloutSettings
 
-        return RolloutFeed(config, ctx, saved)
+        method = config.method
+        assert isinstance(method, GroupRelative)
+        settings = RolloutSettings(
+            examples=self.examples,
+            reward=self.reward,
+            reward_timeout=self.reward_timeout,
+            group=method.group,
+            max_tokens=method.max_tokens,
+            longest=self.longest(),
+            slots=functools.partial(method.slots, config),
+        )
+        return RolloutFeed(config, ctx, saved, settings)
 
 
 def rl(
