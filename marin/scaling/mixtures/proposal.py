@@ -48,6 +48,15 @@ class Region:
     def most_central(self) -> Array:
         return within(self.centre**2, self.least, self.most_allowed)
 
+    def pulled_in(self, weights: Array) -> Array:
+        """A mixture like `weights` that the region holds, by way of a step towards its most central one."""
+        mixture, central = within(weights, self.least, self.most_allowed), self.most_central
+        if self.holds(mixture):
+            return mixture
+        # Likeness is concave in the shares, so along the step it rises at least as fast as a straight line.
+        own, highest = np.sqrt([mixture, central]) @ self.centre
+        return mixture + (central - mixture) * (self.likeness - own) / max(highest - own, self.likeness - own)
+
 
 def best_mixture(objective: Callable[[Array], Array], tried: Array, region: Region) -> Array:
     """The mixture of the lowest objective. The region must hold its own most central one.
@@ -75,7 +84,7 @@ def best_mixture(objective: Callable[[Array], Array], tried: Array, region: Regi
     starts = [region.most_central, *(within(run, low, high) for run in tried[losses.argsort()[:_STARTS]])]
     settings = dict(jac=slopes, method="SLSQP", bounds=bounds, constraints=constraints, tol=_TOLERANCE)
     ends = [minimize(lambda roots: scaled(roots)[0], np.sqrt(start), **settings).x for start in starts]
-    # The optimizer may stop early or a little outside, so its answers compete with the runs themselves.
-    found = np.array([*starts, *(within(end**2, low, high) for end in ends), *tried[(tried <= high).all(axis=1)]])
+    # An answer on the region's edge often lies just outside it. The optimizer may also stop early, so the runs compete.
+    found = np.array([*starts, *(region.pulled_in(end**2) for end in ends), *tried[(tried <= high).all(axis=1)]])
     found = found[region.holds(found)]
     return found[objective(found).argmin()]

@@ -6,6 +6,7 @@ import pytest
 from marin import MarinError
 from marin.scaling.mixtures.fitting import Budget, fit_swarm
 from marin.scaling.mixtures.law import Surface
+from marin.scaling.mixtures.proposal import Region, best_mixture
 from tests.scaling.mixtures.swarms import SETS, SOURCES, simulated, true_losses
 
 SWARM = simulated()
@@ -51,6 +52,21 @@ def test_an_objective_pulls_its_source_only_as_far_as_the_swarm_has_tried():
     assert (shares(fit.best) >= dense.mixtures.min(axis=0) - 1e-9).all()
     assert fit.best.objective == fit.best.losses["python"]
     assert [each.near_swarm for each in fit.predictions] == [False, True]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_among_many_sources_the_best_mixture_lies_on_the_swarms_edge_and_beats_every_run(seed):
+    generator = np.random.default_rng(seed)
+    tried, values = generator.dirichlet(np.full(60, 0.5), 120), np.exp(1.5 * generator.standard_normal(60))
+    region = Region(tried, np.ones(60))
+
+    def loss(mixtures):
+        return -np.log(mixtures**0.8 @ values)
+
+    best = best_mixture(loss, tried, region)
+
+    assert region.holds(best) and best.sum() == pytest.approx(1)
+    assert loss(best) < loss(tried).min() - 0.1
 
 
 def test_the_cap_on_epochs_holds_a_small_source_back():
