@@ -97,7 +97,7 @@ def _budget(arguments: argparse.Namespace, sources: list[str]) -> Budget | None:
     if arguments.tokens is None or not arguments.available:
         raise MarinError("A cap on epochs needs both the hero's --tokens and --available, as in web=15T,code=250B.")
     tables = [text for text in arguments.available if "=" not in text or os.path.isfile(text)]
-    sizes = {name: size for path in tables for name, size in read_sizes(path, arguments.encoding).items()}
+    sizes = {name: size for path in tables for name, size in read_sizes(path, arguments.encoding, sources).items()}
     sizes |= _numbers("--available", [text for text in arguments.available if text not in tables], sources)
     tokens = number("--tokens", arguments.tokens)
     epochs = HARMLESS_EPOCHS if arguments.max_epochs is None else number("--max_epochs", arguments.max_epochs)

@@ -14,7 +14,7 @@ from marin.errors import MarinError
 from marin.scaling.curves import HEALTH_FIGURES, Curve, Point
 from marin.scaling.results import Target
 from marin.scaling.scores.columns import FAMILIES, ScoreColumns, is_score
-from marin.scaling.tables import SUMMARY_ROWS, Row, csv_text, name_key, read_rows
+from marin.scaling.tables import SUMMARY_ROWS, UNFINISHED, Row, csv_text, name_key, read_rows
 
 FIELDS = ("run", "params", "tokens", "total_tokens", "loss", "flops", *HEALTH_FIGURES)
 RUN_FIELDS = ("params", "total_tokens")
@@ -24,7 +24,6 @@ _SMALL_FIELDS = ("loss", *HEALTH_FIGURES)  # never in the thousands, so a mark i
 _SMALLEST_COUNT = 1000  # below this, a size is surely in millions or billions
 _GIVE_A_UNIT = "Give the full count, or add its unit, as in 160M or 48B"
 _ROUNDING = 0.02  # how far a run's figures may disagree: tables round them, and runs overshoot by a batch
-_UNFINISHED = ("crashed", "failed", "killed", "preempted", "running")  # the states that W&B gives such runs
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,7 @@ class _Reader:
         Skipping the second kind would make the run seem to have finished early, and well. So a loss of NaN counts as
         missing only in a run that did not finish, or where the table shows that it writes missing values so.
         """
-        nans = [row for row in nans if _state(row) not in _UNFINISHED]
+        nans = [row for row in nans if _state(row) not in UNFINISHED]
         if not nans or any(row.is_nan(name) for row in rows if row.has("loss") for name in row.cells):
             return
         reached = {name_key(run): max(self._required(row, "tokens") for row in own) for run, own in self.runs.items()}
@@ -175,12 +174,12 @@ class _Reader:
 
         W&B exports both when a run is launched again.
         """
-        unfinished = [row for row in rows if _state(row) in _UNFINISHED]
-        if not unfinished or all(_state(row) in ("", *_UNFINISHED) for row in rows):
+        unfinished = [row for row in rows if _state(row) in UNFINISHED]
+        if not unfinished or all(_state(row) in ("", *UNFINISHED) for row in rows):
             return rows
         first = unfinished[0]
         self.notes.append(f"{run} has a namesake whose state is {_state(first)}. Only the finished run is used.")
-        return [row for row in rows if _state(row) not in _UNFINISHED]
+        return [row for row in rows if _state(row) not in UNFINISHED]
 
     @property
     def names(self) -> str:
@@ -218,7 +217,7 @@ class _Reader:
             )
         if budget is None:
             budget = max(by_tokens, default=0)
-            if (state := _state(by_tokens.get(budget, rows[-1]))) in _UNFINISHED:
+            if (state := _state(by_tokens.get(budget, rows[-1]))) in UNFINISHED:
                 self.notes.append(f"{run} is left out: its state is {state}, and it has no total_tokens.")
                 by_tokens.clear()
             elif len(by_tokens) > 1:

@@ -31,6 +31,7 @@ _ABSENT = (
 )
 _NAN = ("nan", "-nan", "+nan")
 SUMMARY_ROWS = ("total", "totals", "grandtotal", "sum", "average", "mean")  # as `name_key` spells them
+UNFINISHED = ("crashed", "failed", "killed", "preempted", "running")  # the states that W&B gives such runs
 
 type _Cells = tuple[int, dict[int, str]]  # a row's number in the file, and its cells that are not empty, by column
 type _View = dict[str, int]  # the column of each field

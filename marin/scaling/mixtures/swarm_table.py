@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +16,7 @@ from marin.basics.number_text import decimal_mark_of, parse_score
 from marin.errors import MarinError
 from marin.scaling.law import Array
 from marin.scaling.mixtures.objective import MOST_RUNS, MOST_SETS, MOST_SOURCES, listed
-from marin.scaling.tables import SUMMARY_ROWS, Row, name_key, read_rows
+from marin.scaling.tables import SUMMARY_ROWS, UNFINISHED, MissingColumnError, Row, name_key, read_rows
 
 WEIGHT, LOSS = "weight", "loss"
 
@@ -39,9 +41,11 @@ def read_swarm(path: str, columns: Mapping[str, str] | None = None, encoding: st
     """`columns` has the file's heading for a field, such as `loss.wiki`, where it has another name."""
     columns = columns or {}
     for name in columns:
-        if not re.fullmatch(r"run|loss|(weight|loss)\..+", name):
-            raise MarinError(f"{name!r} is not a field here. Choose from run, loss, loss.<set> and weight.<source>.")
-    rows, notes = _rows(path, {LOSS: LOSS, **columns}, list(columns), encoding)
+        if not re.fullmatch(r"run|state|loss|(weight|loss)\..+", name):
+            raise MarinError(
+                f"{name!r} is not a field here. Choose from run, state, loss, loss.<set> and weight.<source>."
+            )
+    rows, notes = _rows(path, {LOSS: LOSS, "state": "state", **columns}, list(columns), encoding)
     sources, sets = _family(rows, WEIGHT), _family(rows, LOSS) or {LOSS: LOSS}
     if len(sources) < 2 or not rows[0].headings.keys() & sets.values():
         raise MarinError(
@@ -52,6 +56,7 @@ def read_swarm(path: str, columns: Mapping[str, str] | None = None, encoding: st
         if len(names) > most:
             raise MarinError(f"{path} has {len(names):,} {what}, and the most is {most}. Merge some, or remove some.")
 
+    rows = _without_unfinished(path, rows, notes)
     losses = np.array([[_loss(path, row, field) for field in sets.values()] for row in rows])
     finished = ~np.isnan(losses).all(axis=1)
     if not finished.any():
@@ -71,6 +76,12 @@ def read_swarm(path: str, columns: Mapping[str, str] | None = None, encoding: st
                 "Correct them, or add the column of a source that is missing."
             )
     runs = [row.cells.get("run", f"row {row.number}") for row in rows]
+    counts = Counter(zip(runs, map(tuple, weights.tolist()), strict=True))
+    if repeated := list(dict.fromkeys(run for (run, _), count in counts.items() if count > 1)):
+        notes.append(
+            "Several rows have the same run and weights, and each is taken for a finished run: "
+            f"{first_few(repeated, 8)}. If they are evaluations along the way, keep only the last of each."
+        )
     return Swarm(runs, list(sources), list(sets), weights / totals[:, None], losses[finished], notes)
 
 
@@ -79,12 +90,11 @@ def read_candidates(
 ) -> tuple[Array, list[str]]:
     """Mixtures of the swarm's `sources` as [row, source], and notes. Weights are ratios, and a missing one is 0."""
     rows, notes = _rows(path, columns or {}, [], encoding, _TOTALS)
-    known, named = {name_key(source): source for source in sources}, _family(rows, WEIGHT)
-    if not named:
+    if not (named := _family(rows, WEIGHT)):
         raise MarinError(f"{path} has no column weight.<source>. The swarm's sources are {listed(sources)}.")
     weights = np.zeros((len(rows), len(sources)))
     for name, column in zip(named, _weights(path, rows, list(named.values())).T, strict=True):
-        if source := name if name in sources else known.get(name_key(name)):
+        if (source := _spelled_as_in(sources, name)) in sources:
             weights[:, sources.index(source)] += column
         elif column.any():
             raise MarinError(
@@ -97,13 +107,17 @@ def read_candidates(
     return weights / totals[:, None], notes
 
 
-def read_sizes(path: str, encoding: str | None = None) -> dict[str, float]:
-    """Each source's tokens, from a table with the columns `source` and `tokens`."""
-    rows = read_rows(path, {"source": "source", "tokens": "tokens"}, ["source", "tokens"], encoding)
+def read_sizes(path: str, encoding: str | None = None, sources: Sequence[str] = ()) -> dict[str, float]:
+    """Each source's tokens, from a table with the columns `source` and `tokens`. Names are spelled as in `sources`."""
+    try:
+        rows = read_rows(path, {"source": "source", "tokens": "tokens"}, ["source", "tokens"], encoding)
+    except MissingColumnError:  # Its remedy is --column, which is for the swarm's table.
+        raise MarinError(f"{path} needs the columns 'source' and 'tokens'. Rename its columns.") from None
     mark = decimal_mark_of(row.cells.get("tokens", "") for row in rows)
     sizes: dict[str, float] = {}
     for row in rows:
-        if name_key(name := row.cells.get("source", "")) in SUMMARY_ROWS:
+        name = _spelled_as_in(sources, row.cells.get("source", ""))
+        if name not in sources and name_key(name) in SUMMARY_ROWS:
             continue
         if not name or name in sizes:
             raise row.error(path, "source", "is listed twice. Remove one" if name else "is empty. Name the source")
@@ -111,6 +125,21 @@ def read_sizes(path: str, encoding: str | None = None) -> dict[str, float]:
             raise row.error(path, "tokens", "is not a size. Give the source's tokens, such as 250B")
         sizes[name] = tokens
     return sizes
+
+
+def _spelled_as_in(sources: Sequence[str], name: str) -> str:
+    """The source that `name` is but for case, spacing or the form of its accents. Without one, `name` itself."""
+    return name if name in sources else next((each for each in sources if name_key(each) == name_key(name)), name)
+
+
+def _without_unfinished(path: str, rows: list[Row], notes: list[str]) -> list[Row]:
+    """W&B exports a run that stopped early with its latest loss, which would count against its mixture."""
+    stopped = {row.number for row in rows if row.cells.get("state", "").casefold() in UNFINISHED}
+    if not (kept := [row for row in rows if row.number not in stopped]):
+        raise MarinError(f"{path} has no run whose state is finished. Export it again when the runs have ended.")
+    if stopped:
+        notes.append(f"Runs whose state is not finished were skipped: {len(stopped)}, from row {min(stopped)}.")
+    return kept
 
 
 def _rows(
@@ -149,7 +178,16 @@ def _family(rows: list[Row], family: str) -> dict[str, str]:
 
 def _weights(path: str, rows: list[Row], fields: Sequence[str]) -> Array:
     cells = [row.cells[field] for row in rows for field in fields if row.has(field)]
-    mark = decimal_mark_of(cells)
+    if (mark := decimal_mark_of(cells)) is None:
+        # 33.333 might be a count in the thousands, but not where the rows then add up to 100.
+        with contextlib.suppress(MarinError):
+            weights = _weights_by_mark(path, rows, fields, "," if any("," in cell for cell in cells) else ".")
+            if _whole_of(weights.sum(axis=1)):
+                return weights
+    return _weights_by_mark(path, rows, fields, mark)
+
+
+def _weights_by_mark(path: str, rows: list[Row], fields: Sequence[str], mark: str | None) -> Array:
     weights = np.zeros((len(rows), len(fields)))
     for row, values in zip(rows, weights, strict=True):
         values[:] = [_number(path, row, field, mark) if row.has(field) else 0 for field in fields]

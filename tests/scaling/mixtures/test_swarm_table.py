@@ -21,6 +21,8 @@ def saved(tmp_path):
     [
         HEADER + "a,0.75,0.25,3.125\nb,1,,2.5\n",
         HEADER + "a,75%,25%,3.125\nb,100%,-,2.5\nstill running,50%,50%,\nAverage,75%,25%,2.8\n",
+        HEADER + "a,75.000,25.000,3.125\nb,100.000,0,2.5\n",
+        "State," + HEADER + "finished,a,0.75,0.25,3.125\nCrashed,a,0.75,0.25,7.2\n,b,1,0,2.5\nrunning,c,0,1,inf\n",
         HEADER + "a,3B,1B,3.125\nb,5B,0,2.5\n",
         "My swarm\n\nLoss.wiki;Weight.code;Weight.web;note\n3,125;25;75;x\n2,5;0;100;y\n",
         '{"weight.web": 0.75, "weight.code": 0.25, "loss.wiki": 3.125}\n{"weight.web": 1, "loss.wiki": 2.5}\n',
@@ -30,6 +32,11 @@ def test_shares_percentages_and_token_counts_read_alike_however_they_are_saved(t
     swarm = read_swarm(saved(text, "utf-16"), encoding="utf-16")
     assert (swarm.sources, swarm.sets) == (["code", "web"], ["wiki"])
     assert (swarm.mixtures.tolist(), swarm.losses.tolist()) == ([[0.25, 0.75], [0, 1]], [[3.125], [2.5]])
+
+
+def test_a_row_for_each_evaluation_gets_a_note(saved):
+    (note,) = read_swarm(saved(HEADER + "a,1,0,4\na,1,0,3\nb,1,0,3\nb,0,1,3\n")).notes
+    assert "taken for a finished run: a." in note
 
 
 def test_columns_of_other_names_can_be_named(saved):
@@ -43,6 +50,8 @@ def test_columns_of_other_names_can_be_named(saved):
     [
         (HEADER + "a,0.5,0.5,3\nb,0.5,0.5,3\nc,0.5,0.05,3\n", "row 4: the weights add up to 0.55"),
         (HEADER + "a,1.5,-0.5,3\n", "row 2, column 'weight.code': '-0.5' is negative"),
+        (HEADER + "a,1.500,900,3\n", "could mean 1500 or 1.5"),
+        ("state," + HEADER + "running,a,1,0,3\n", "no run whose state is finished"),
         (HEADER + "a,0,0,3\n", "row 2 has no weight above 0"),
         (HEADER + "a,0.5,0.5,inf\n", "row 2, column 'loss.wiki'"),
         (HEADER + "a,0.5,0.5,-3\n", "is not a loss"),
@@ -76,3 +85,12 @@ def test_sizes_have_units_and_no_total(saved):
         "web": 1.5e12,
         "code": 2.5e6,
     }
+
+
+def test_sizes_find_their_sources_as_candidates_do(saved):
+    assert read_sizes(saved("source,tokens\nWeb,2B\ncafe\u0301,1B\n"), sources=["café", "web"]) == {
+        "web": 2e9,
+        "café": 1e9,
+    }
+    with pytest.raises(MarinError, match="Rename its columns"):
+        read_sizes(saved("name,tokens\nweb,2B\n"))
