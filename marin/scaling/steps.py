@@ -94,7 +94,7 @@ def run_task_forecast(config: TaskForecastConfig, ctx: Context) -> None:
     outlook, scores = read_forecast(config.forecast), read_scores(config.scores)
     fitted, tasks = outlook.fit, (task for model in scores.values() for task in model.tasks.items())
     unbounded = sorted({name for name, task in tasks if task.written and not task.written.is_share})
-    notes = [f"There is no forecast of {name}, since its metric is not a share from 0 to 1." for name in unbounded]
+    notes = [f"There is no forecast of the metric of {name}, which is not a share from 0 to 1." for name in unbounded]
     rungs = [replace(at, curve=with_scores(at.curve, scores.get(at.curve.run), unbounded)) for at in fitted.rungs]
     fitted = replace(fitted, rungs=rungs, notes=[*fitted.notes, *notes])
     priors = Estimator.of(fitted.method, fitted.revision).priors

@@ -1,10 +1,14 @@
 import pytest
 
-from marin import MarinError, run_steps
+from marin import ExecutorStep, MarinError, run_steps
+from marin.evaluate.scores import Scores, TaskScore, Written, write_scores
 from marin.scaling import Method, fit, forecast, forecast_tasks, read_fit, read_forecast
+from marin.scaling.curves import curve_of
 from marin.scaling.forecaster import predict
 from marin.scaling.ladder_table import read_table
-from tests.scaling.ladders import HERO, recorded, recorded_rungs
+from marin.scaling.scores.outcomes import score_outcomes, with_scores
+from marin.scaling.steps import TaskForecastConfig, run_task_forecast
+from tests.scaling.ladders import HERO, history, recorded, recorded_rungs
 
 
 def test_the_steps_agree_with_a_forecast_from_the_table_that_they_write(tmp_path):
@@ -36,6 +40,38 @@ def test_the_gate_keeps_the_hero_from_starting_after_a_poor_backtest(tmp_path):
         run_steps([recorded("toy/hero", HERO.params, after=[outlook])], prefix=tmp_path, backend="inline")
 
     assert not list(tmp_path.glob("toy/hero/*/*.start.json"))
+
+
+def generative_scores(**metrics):
+    how = dict(samples=1, temperature=0, max_tokens=9, chat=True, extract=None, metric="own", cut_off=0, unanswered=0)
+    rest = dict(accuracy_se=None, normalised_accuracy_se=None, chance=0.0, items=500, shots=0, truncated=0)
+
+    def task(mean):
+        written = Written(**how, is_share=0 <= mean <= 1, first_text="")
+        return TaskScore(accuracy=mean, normalised_accuracy=mean, bits_per_byte=None, written=written, **rest)
+
+    tasks = {name: task(mean) for name, mean in metrics.items()}
+    return Scores(context=16, open_model=False, sets={}, tasks=tasks, macro=None, micro=None)
+
+
+def score_rungs(config, ctx):
+    scores = {f"rung{at}": generative_scores(sums=0.1 * at, reward=0.4 * at, late=0.0) for at in range(1, 5)}
+    write_scores(ctx.output, scores)
+
+
+def test_a_generative_task_is_forecast_and_shown_as_a_share_only_while_its_metric_is_one(tmp_path):
+    outlook = forecast("toy/forecast", fit("toy/fit", recorded_rungs()), HERO)
+    config = TaskForecastConfig(outlook.output, ExecutorStep("toy/scores", score_rungs, version="1").output)
+    tasks = ExecutorStep("toy/tasks", run_task_forecast, config, version="1")
+
+    said = read_forecast(run_steps([tasks], prefix=tmp_path, backend="inline")[tasks])
+
+    assert (said.sets.keys(), said.tasks.keys()) == ({"web"}, {"sums", "late"})
+    assert any("no forecast of the metric of reward" in note for note in said.fit.notes)
+    hero = with_scores(curve_of("hero", history(HERO.params)), generative_scores(sums=0.75, reward=3.0, late=2.5))
+    sums, late = score_outcomes(said, hero)["tasks"].values()
+    assert sums.text(sums.outcome) == "75.0%"
+    assert (late.text(late.outcome), late.error_text, late.inside_interval) == ("2.5000", "-2.5000", False)
 
 
 def test_configs_are_checked_when_they_are_declared():

@@ -47,11 +47,18 @@ class ScoreOutcome:
     def error_text(self) -> str:
         if self.error is None:
             return ""
-        return f"{100 * self.error:+z.1f} points" if isinstance(self.forecast, TaskEstimate) else error_text(self.error)
+        if not isinstance(self.forecast, TaskEstimate):
+            return error_text(self.error)
+        return f"{100 * self.error:+z.1f} points" if self._is_share else f"{self.error:+z.4f}"
 
     def text(self, score: float | None) -> str:
         """A score of this kind, as tables show it."""
-        return "" if score is None else f"{score:.1%}" if isinstance(self.forecast, TaskEstimate) else f"{score:.4f}"
+        return "" if score is None else f"{score:.1%}" if self._is_share else f"{score:.4f}"
+
+    @property
+    def _is_share(self) -> bool:
+        """A user's metric may stay from 0 to 1 on every rung, and leave that range only in the larger run."""
+        return isinstance(self.forecast, TaskEstimate) and 0 <= (self.latest or 0) <= 1
 
     @property
     def interval_text(self) -> str:
