@@ -42,7 +42,7 @@ def stage_page(
     """`runs` has each run's label, kind and history."""
     accuracies = {
         title: {stage["name"]: stage[key] for stage in findings["stages"]}
-        for title, key in (("Greedy", "accuracy"), ("At temperature 1", "sampled_accuracy"))
+        for title, key in (("Greedy", "accuracy"), ("Sampled", "sampled_accuracy"))
     }
     sections = [
         {

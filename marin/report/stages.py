@@ -62,6 +62,8 @@ def stage_report(
             f"{name}: {evaluation.name} must score a text, and tasks called {greedy!r} and {sampled!r}. "
             "Add them to its sets, or name its tasks with greedy= and sampled=."
         )
+    if not isinstance(runs, Mapping):
+        raise MarinError(f'{name}: runs is a {type(runs).__name__}. Give the steps by label, as in {{"sft": tuned}}.')
     if others := [label for label, run in runs.items() if not is_training(run)]:
         raise MarinError(f"{name}: {others[0]!r} of `runs` is not a training step. Leave it out.")
     trainings = tuple(

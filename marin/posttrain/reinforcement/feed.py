@@ -7,6 +7,7 @@ writes the very answers that it would have written.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import statistics
@@ -37,11 +38,11 @@ from marin.train.tuning.objective import PADDING, on_devices
 from marin.train.tuning.spec import DATA_FILE, NOT_HELD_OUT, TuneConfig, TuneSpec
 from marin.train.update import Batch, TrainState
 
-FAILED_FILE = "failed_rollout.json"  # in the attempt's logs
+FAILED_FILE = "failed_rollout.json"  # in the attempt's logs. Ranks after the first put their number before it
 _KEEPING_UPDATES = 20  # about so many keep rollouts, at even intervals, and the first and the last always do
 _KEPT_GROUPS, _KEPT_ANSWERS = 2, 8
 _MOST_JUDGES = 16  # on each rank
-_MOST_CHECKED = 2000  # records whose known answer is looked for before the first update
+_CHECKED_AT_ONCE = 4096  # records whose known answer is looked for
 _MOST_QUOTED = 1000  # characters of a prompt, an answer or a record in an error
 _NARROWEST = 64  # a batch's rows are this long, doubled as often as its longest rollout needs
 
@@ -75,15 +76,10 @@ class RolloutFeed(Feed):
 
         if not len(self._examples.held_out):
             ctx.warn("Nothing is held out, so the run is evaluated on what it trains on. Give more data, or held_out=.")
-        if isinstance(reward := settings.reward, Match):
-            train = self._examples.train
-            for prompt in train.take(np.arange(0, len(train), math.ceil(len(train) / _MOST_CHECKED))):
-                try:
-                    reward.known_answers(prompt.record)
-                except MarinError as error:
-                    raise MarinError(f"{prompt.where}: {error}") from None
+        if isinstance(settings.reward, Match) and saved is None:
+            self._require_known_answers(settings.reward)
         judges = min(max(1, int(config.operation.resources.cpu)), _MOST_JUDGES)
-        self._judges = Judges(reward, settings.reward_timeout, judges)
+        self._judges = Judges(settings.reward, settings.reward_timeout, judges)
 
     def close(self) -> None:
         self._judges.close()
@@ -109,6 +105,17 @@ class RolloutFeed(Feed):
         data = {name: self._examples.stats[name] for name in ("format", "sources")}
         return {ROLLOUTS_FILE: self._kept, DATA_FILE: json.dumps(data).encode()}
 
+    def _require_known_answers(self, reward: Match) -> None:
+        """Look at every record that the run will draw. Mending one later would change the key, and lose the run."""
+        train, drawn = self._examples.train, self._config.steps * self._config.batch // self._settings.group
+        for indices in itertools.batched(np.unique(train.order(self._seed, 0, drawn)), _CHECKED_AT_ONCE):
+            self._ctx.allow(SLOW_SECONDS)
+            for prompt in train.take(indices):
+                try:
+                    reward.known_answers(prompt.record)
+                except MarinError as error:
+                    raise MarinError(f"{prompt.where}: {error}") from None
+
     def _next_batch(self, state: TrainState) -> Batch:
         step, group, train = int(state.step) + 1, self._settings.group, self._examples.train
         groups = self._config.batch // group
@@ -131,7 +138,7 @@ class RolloutFeed(Feed):
         return _laid_out(answers, gains.ravel(), widest)
 
     def _write(self, model: Network, prompts: Sequence[Example], step: int) -> list[Completion]:
-        self._ctx.allow(SLOW_SECONDS)  # long answers and slow rewards take their time, and the reward has its own limit
+        self._ctx.allow(SLOW_SECONDS)  # long answers take their time
         if self._sampler is None:
             mesh, markers = jax.sharding.get_mesh(), read_tokenizer(self._config.tokenizer)
             template = load_chat_template(self._config.tokenizer.path)
@@ -150,21 +157,24 @@ class RolloutFeed(Feed):
         rank, ranks = self._ctx.rank, self._ctx.world_size
         rows = range(rank, len(answers), ranks)
         rewards = np.zeros(math.ceil(len(answers) / ranks))
+        # The reward's own limit comes first. The watchdog would only restart the step, and name no rollout.
+        self._ctx.allow(SLOW_SECONDS + len(rewards) * self._settings.reward_timeout)
         try:
             rewards[: len(rows)] = self._judges.score([(prompts[row].record, answers[row].text) for row in rows])
         except RewardError as error:
             row = rows[error.index]
             raise MarinError(self._report(f"{when}, the reward {error}", prompts[row], answers[row])) from None
-        if ranks == 1:
-            return rewards
-        # As integers, since JAX would round them to 32 bits.
-        gathered = np.ascontiguousarray(multihost_utils.process_allgather(rewards.view(np.uint32)))
-        return gathered.view(np.float64).T.ravel()[: len(answers)]
+        if ranks > 1:
+            # As integers, since JAX would round them to 32 bits.
+            gathered = np.ascontiguousarray(multihost_utils.process_allgather(rewards.view(np.uint32)))
+            rewards = gathered.view(np.float64).T.ravel()[: len(answers)]
+        self._ctx.allow(SLOW_SECONDS)  # the update may compile
+        return rewards
 
     def _report(self, problem: str, prompt: Example, answer: Completion) -> str:
         """Save the rollout for which the reward failed, and describe it."""
         shown = {"record": prompt.record, "prompt": self._spelled(prompt), "answer": answer.text}
-        file = self._ctx.logs / FAILED_FILE
+        file = self._ctx.logs / (f"rank-{self._ctx.rank}-{FAILED_FILE}" if self._ctx.rank else FAILED_FILE)
         file.write_text(json.dumps({"problem": problem, "where": prompt.where, **shown}, indent=1))
         first, _, trace = problem.partition("\n")
         quoted = [f"  {name}: {_shortened(repr(value))}" for name, value in shown.items()]

@@ -29,6 +29,9 @@ from typing import Any
 import cloudpickle
 
 from marin.errors import MarinError
+from marin.executor.fingerprint.check import CodeCheck
+from marin.executor.fingerprint.graph import CodeReader
+from marin.executor.fingerprint.live import Value
 from marin.executor.worker.shipping import current_snapshot
 from marin.posttrain.reinforcement.rewards import Reward
 
@@ -37,6 +40,8 @@ type Question = tuple[dict[str, Any], str]  # a prompt's record, and an answer t
 _SECONDS_TO_START = 600  # the reward's module may import large libraries
 _SECONDS_TO_DIE = 5
 _MOST_TRACE = 4000  # characters
+# It reads a pipe that closes when the step's process ends, however that happens, and then kills its process group.
+_GUARD = "/bin/sh", "-c", "read line; kill -s KILL 0"
 
 
 class RewardError(MarinError):
@@ -53,12 +58,15 @@ class Judges(contextlib.ExitStack):
     def __init__(self, reward: Reward, timeout: float, count: int = 1) -> None:
         super().__init__()
         try:
-            setup = sys.path, current_snapshot(), _packed(reward), timeout
+            packed = _packed(reward)
         except Exception as error:  # whatever the user's object raises as it is pickled
             raise MarinError(
                 f"The reward cannot be sent to its process ({type(error).__name__}: {error}). "
                 "Create such objects inside the function."
             ) from error
+        # A judge imports the user's modules anew, which must give their constants the values that the key has.
+        check = CodeCheck(CodeReader().fingerprint([Value(reward, "reward")], strict=False), has_user_code=True)
+        setup = sys.path, current_snapshot(), packed, check, timeout
         self._threads = self.enter_context(ThreadPoolExecutor(count))
         self._judges = [self.enter_context(_Judge(timeout, setup)) for _ in range(count)]
 
@@ -87,7 +95,7 @@ def _packed(reward: Reward) -> bytes:
 
 
 class _Judge(contextlib.ExitStack):
-    """One process, as the step sees it."""
+    """One process, as the step sees it. It is in its guard's process group, as are the programs that it starts."""
 
     def __init__(self, timeout: float, setup: object) -> None:
         super().__init__()
@@ -96,24 +104,27 @@ class _Judge(contextlib.ExitStack):
         self.enter_context(self._line)
         self._trace = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shared = theirs.fileno(), self._trace.fileno()
+        self._guard = self.enter_context(subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0))
+        # With one seed for hashes, a reward that goes through a set gives the same number after a restart.
+        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": "0"}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, *map(str, shared)],
+                [sys.executable, "-P", "-m", __name__, *map(str, shared)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=shared,
-                process_group=0,  # so that the programs which a reward starts end with it
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"},
+                process_group=self._guard.pid,
+                env=os.environ | settings,
             )
         self.callback(self._stop)
 
     def score(self, questions: Sequence[Question], first: int) -> list[float]:
         if not self._is_ready:
-            self._line.send(self._setup)
+            self._send(self._setup)
             if problem := self._receive(_SECONDS_TO_START):
                 raise MarinError(f"The reward could not be loaded: it {problem}")
             self._is_ready = True
         # Pickled apart, the answers of a group each get their own copy of the record, which the reward may then change.
-        self._line.send([pickle.dumps(question) for question in questions])
+        self._send([pickle.dumps(question) for question in questions])
         rewards: list[float] = []
         for index in range(first, first + len(questions)):
             reply = self._receive(self._timeout + _SECONDS_TO_DIE)
@@ -121,6 +132,10 @@ class _Judge(contextlib.ExitStack):
                 raise RewardError(reply, index)
             rewards.append(reply)
         return rewards
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # the process has ended, and `_receive` says how
+            self._line.send(message)
 
     def _receive(self, seconds: float) -> Any:
         """The process's next reply, or in words why there is none."""
@@ -139,13 +154,14 @@ class _Judge(contextlib.ExitStack):
 
     def _stop(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._process.kill()  # in case the reward has left the group
         self._process.wait()
 
 
 def _serve(line: Connection, trace: int) -> None:
     """In a judge's process: reply to each answer with its reward, or with what went wrong in words."""
-    sys.path[:], snapshot, packed, timeout = line.recv()
+    sys.path[:], snapshot, packed, check, timeout = line.recv()
     faulthandler.enable(trace)
     try:
         if snapshot:
@@ -154,14 +170,20 @@ def _serve(line: Connection, trace: int) -> None:
     except BaseException as error:
         line.send(_raised(error))
         return
+    try:
+        check.verify_constants()
+    except MarinError as error:
+        line.send(f"reads a global that its module does not set so. {error} Use functools.partial for that.")
+        return
     line.send(None)
     while True:
         for question in map(pickle.loads, line.recv()):
-            # This watchdog needs no interpreter lock. It also ends a hung process whose step has been killed.
+            # This watchdog needs no interpreter lock.
             faulthandler.dump_traceback_later(timeout, exit=True, file=trace)
             reply = _judge(reward, question)
             faulthandler.cancel_dump_traceback_later()
-            sys.stdout.flush()
+            with contextlib.suppress(Exception):  # a program that the reward ran may have closed it
+                sys.stdout.flush()
             line.send(reply)
             if isinstance(reply, str):
                 break
@@ -172,7 +194,7 @@ def _judge(reward: Reward, question: Question) -> float | str:
         given: Any = reward(*question)
     except BaseException as error:  # also the SystemExit of a model's program that the reward ran
         return _raised(error)
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
+    with contextlib.suppress(Exception):  # such as a tensor of several numbers
         if not isinstance(given, str | bytes) and math.isfinite(score := float(given)):
             return score
     return f"returned {reprlib.repr(given)}. Make it return a finite number for every answer."

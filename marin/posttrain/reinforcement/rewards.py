@@ -34,7 +34,7 @@ class Match:
         return float(any(_COMPARISONS[self.kind](answer, known) for known in self.known_answers(record)))
 
     def known_answers(self, record: Mapping[str, Any]) -> list[str]:
-        """It raises for a record against which no answer could ever be right."""
+        """It raises for a record that has no answer to compare with."""
         fields, names = (fields_of(record), _KNOWN_ANSWER) if self.field is None else (record, (self.field,))
         name = next((name for name in names if fields.get(name) is not None), None)
         if name is None:
@@ -45,7 +45,9 @@ class Match:
         known = fields[name] if isinstance(fields[name], list) else [fields[name]]
         if not known or not all(isinstance(each, str | bool) or is_number(each) for each in known):
             raise MarinError(f"The record's {name!r} is not a text, a number or a list of them. Write your own reward.")
-        texts = [*map(str, known)]
+        texts = [text for text in map(str, known) if text.strip()]
+        if not texts:  # as an empty cell gives. It would reward the model for saying nothing
+            raise MarinError(f"The record's {name!r} is empty. Fill it in, or remove the record.")
         if self.kind == "numeric" and not any(map(final_number, texts)):
             raise MarinError(f'The record\'s {name!r} holds no number. Remove the record, or use reward="exact".')
         return texts
