@@ -148,6 +148,11 @@ def rl(
     for setting, (value, holds, wanted) in rules.items():
         if not holds:
             raise MarinError(f"{name}: {setting} is {value!r}. Make it {wanted}.")
+    if isinstance(operation, Operation) and batch * group % operation.devices:
+        raise MarinError(
+            f"{name}: batch times group is {batch * group:,} rollouts, which {operation.devices:,} devices cannot "
+            "share evenly. Change either, or use fewer devices."
+        )
     room = max_tokens or min(USUAL_MAX_TOKENS, -(-context // 4))
     max_tokens = max_tokens or min(USUAL_MAX_TOKENS, context - 1)
     lessons = PromptLessons(

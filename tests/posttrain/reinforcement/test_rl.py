@@ -158,8 +158,14 @@ def test_a_reward_that_fails_is_reported_with_its_rollout(home):
     ):
         assert shown in str(caught.value)
 
-    with pytest.raises(MarinError, match=r"problems.jsonl, line \d+: The record has no 'answer'"):
-        home.result(home.rl("unanswered", reward="exact"))
+
+@slow
+def test_a_record_without_an_answer_is_found_before_the_first_update(home):
+    records = [{"prompt": f"{number}?", "answer": "" if number == 2001 else "yes"} for number in range(2004)]
+    (file := home.folder / "many.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    settings = dict(reward="exact", steps=501, batch=4, max_tokens=4, lr=0.02, operation=OPERATION)
+    with pytest.raises(MarinError, match=r"many.jsonl, line 2,?002: The record's 'answer' is empty"):
+        home.result(rl("many", home.base, Prompts(file, held_out=0), **settings))
 
 
 @slow
@@ -181,6 +187,7 @@ def test_preflight_traces_the_update_for_several_cards(home):
     [
         ({"group": 1}, "group is 1"),
         ({"batch": 0}, "batch is 0"),
+        ({"operation": Operation(resources=Resources(gpu=3))}, "batch times group is 32"),
         ({"beta": math.nan}, "beta is nan"),
         ({"max_tokens": 64}, "below the context of 64"),
         ({"reward": "fuzzy"}, "no reward 'fuzzy'"),
