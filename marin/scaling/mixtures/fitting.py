@@ -235,10 +235,12 @@ def _notes(fit: MixtureFit, swarm: Swarm) -> Iterator[str]:
     fixed = [name for name, source in ranges if source.most - source.least <= 1e-6]
     at_edge = [name for name, source in ranges if name not in fixed and best[name] > 0.999 * source.most]
     at_cap = [name for name, source in ranges if source.cap is not None and best[name] >= 0.999 * source.cap]
+    unranked = [name for name, test in fit.sets.items() if test.rank_correlation < _chance(swarm, test)]
     for names, text in (
+        (unranked, "These sets are predicted no better than by chance: {}."),
         (
-            [name for name, test in fit.sets.items() if test.rank_correlation < _chance(swarm, test)],
-            "These sets are predicted no better than by chance: {}.",
+            [name for name, test in fit.sets.items() if name not in unranked and test.error > test.spread],
+            "The fit ranks the runs on {}, but misses their losses by more than their mean would. Add runs.",
         ),
         (fixed, "Every run had the same share of {}, so its worth is a guess, and the best mixture keeps that share."),
         (at_cap, "The cap on epochs holds back {}."),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from marin import MarinError
+from marin.scaling.mixtures import fitting
 from marin.scaling.mixtures.fitting import Budget, fit_swarm
 from marin.scaling.mixtures.law import Surface
 from marin.scaling.mixtures.proposal import Region, best_mixture
@@ -90,6 +91,12 @@ def test_a_swarm_in_which_no_run_has_every_set_is_still_fitted(fit):
     patchy = fit_swarm(replace(SWARM, losses=losses))
     assert shares(patchy.best) == pytest.approx(shares(fit.best), abs=0.05)
     assert any("Too few runs have every set" in note for note in patchy.notes)
+
+
+def test_a_set_that_is_ranked_well_but_missed_by_far_gets_a_note(fit, monkeypatch):
+    monkeypatch.setattr(fitting, "_cross_validate", lambda swarm: swarm.losses + np.array([0, 1, 0]))
+    assert any("ranks the runs on sums, but misses" in note for note in fit_swarm(SWARM).notes)
+    assert not any("but misses" in note for note in fit.notes)
 
 
 def test_two_complete_runs_cannot_vouch_for_noise():
