@@ -43,6 +43,8 @@ def test_every_package_that_the_source_imports_is_declared():
     requirements = project["dependencies"] + project["optional-dependencies"]["embeddings"]
     declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
     files = [file for folder in ("marin", "data_browser", "experiments") for file in (ROOT / folder).rglob("*.py")]
+    # An export carries the files of this folder to transformers. Marin does not import them.
+    files = [file for file in files if file.parent != ROOT / "marin/evaluate/exports/pytorch"]
     imported = set()
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):
