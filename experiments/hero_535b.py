@@ -156,11 +156,11 @@ def declare_hero(
     pretraining: Mixture,
     midtraining: Mixture,
     rungs: dict[str, ExecutorStep],
-    pretrained_in: str | None = None,
+    sharing: Voyage | None = None,
 ) -> Voyage:
     """Declare all that follows the ladder, in the folder `name`.
 
-    A voyage that differs from another only in midtraining shares the hero's pretraining in the folder `pretrained_in`.
+    A voyage that differs from `sharing` only in midtraining uses that one's pretrained hero, which keeps its forecast.
     """
     # Put the forecast on record.
     hero = design.hero_run
@@ -172,13 +172,12 @@ def declare_hero(
         outlook = forecast_tasks(f"{name}/task_forecast", outlook, rung_scores)
 
     # Train the hero. `after` is in no key, so a new fit retrains nothing.
-    pretrained = pretrain(f"{pretrained_in or name}/hero/pretrain", hero, pretraining, corpus.eval, after=[outlook])
+    folder, promised = (sharing.scale, sharing.forecast) if sharing else (name, outlook)
+    pretrained = pretrain(f"{folder}/hero/pretrain", hero, pretraining, corpus.eval, after=[promised])
     has_midtraining = hero.pretrain_steps < hero.steps
     midtrained = pretrained
     if has_midtraining:
-        # Pretraining that is shared may have run under another voyage's forecast.
-        own = [outlook] if pretrained_in else []
-        midtrained = midtrain(f"{name}/hero/midtrain", pretrained, midtraining, after=own)
+        midtrained = midtrain(f"{name}/hero/midtrain", pretrained, midtraining, after=[outlook] if sharing else [])
 
     # Evaluate it before and after midtraining, hear what it writes, and export it.
     models: dict[str, ExecutorStep | OpenModel] = {"pretrain": pretrained}

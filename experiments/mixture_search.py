@@ -65,7 +65,7 @@ def weighted(
         }
         for rungs in base.ladders(options.seeds)
     ]
-    voyage = hero_535b.declare_hero(name, options, corpus, design, base.pretraining, last, ladders[0], base.scale)
+    voyage = hero_535b.declare_hero(name, options, corpus, design, base.pretraining, last, ladders[0], sharing=base)
     return voyage, ladders
 
 

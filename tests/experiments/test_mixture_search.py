@@ -74,10 +74,12 @@ def test_for_midtraining_the_ladders_and_the_hero_keep_their_pretraining(smoke):
     assert {"smoke/mixture/proxy24/midtrain", "smoke/mixture/chosen/hero/midtrain"} <= steps.keys()
 
 
-def test_the_heros_own_midtraining_waits_for_the_forecast_on_the_chosen_weights():
+def test_only_the_heros_own_midtraining_waits_for_the_forecast_on_the_chosen_weights():
     script = imported("mixture_search")
     *_, page, _ = script.build(script.Options(scale="smoke", phase="midtrain", hero=True))
-    assert [step.name for step in page.config.hero.step.after] == ["smoke/mixture/chosen/forecast"]
+    midtrained = page.config.hero.step
+    assert [step.name for step in midtrained.after] == ["smoke/mixture/chosen/forecast"]
+    assert [step.name for step in midtrained.config.start.step.after] == ["smoke/forecast"]
 
 
 def test_at_full_scale_the_baseline_is_proportional_and_not_the_data_files_weights(smoke):
