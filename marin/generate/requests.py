@@ -85,7 +85,8 @@ def _check_choice(settings: Mapping[str, Any], *, fewest_tokens: int) -> None:
     _require(settings, "temperature", _is_within(temperature, 0, 100, int | float), "a number from 0 to 100")
     _require(settings, "top_p", _is_within(top_p, 0, 1, int | float) and top_p > 0, "above 0 and at most 1")
     _require(settings, "top_k", top_k is None or _is_within(top_k, 1, math.inf), "a whole number above 0")
-    is_list = isinstance(stop := settings["stop"], list | tuple) and all(isinstance(text, str) for text in stop)
+    stop = settings.get("stop", ())
+    is_list = isinstance(stop, list | tuple) and all(isinstance(text, str) for text in stop)
     _require(settings, "stop", is_list and all(stop), "a list of texts, none of them empty")
 
 
