@@ -1,6 +1,7 @@
 """Real training steps for a cluster, which stop at given updates until a test has done its harm."""
 
 import dataclasses
+import json
 import math
 import os
 import time
@@ -11,6 +12,7 @@ from marin.data import Task, load_data_file, mix, prepare
 from marin.evaluate import evaluate
 from marin.executor import Action
 from marin.model import AdamW
+from marin.posttrain import Chats, Preferences, Prompts, dpo, rl, sft
 from marin.train import Checkpoints, Tracking, fork, midtrain, open_model, pretrain, rehearse
 from marin.train.config import SLOW_SECONDS
 from marin.train.steps import run_training
@@ -49,6 +51,22 @@ def continued(tiny, name, operation):
     text = mix("open/mix", corpus, tokens=4096, context=16)
     run = tiny.changed(model=base.at_context(16), optimizer=AdamW(lr=0.01), steps=20, operation=operation)
     return midtrain(f"{name}/midtrain", pretrain(f"{name}/pretrain", run, text, corpus.eval, start=base), text)
+
+
+def post_trained(tiny, name, operation):
+    """The steps of `sft`, `dpo` and `rl`, which go on from the mixture of experts. One file serves all three."""
+    if not (file := tiny.folder / "answers.jsonl").exists():
+        records = [{"prompt": f"{n}?", "completion": "yes", "chosen": "yes", "rejected": "no"} for n in range(60)]
+        file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    settings = dict(steps=4, batch=4, context=32, lr=0.001, operation=operation)
+    tuned = sft(f"{name}/sft", alone(tiny), Chats(file, held_out=8), **settings)
+    liked = dpo(f"{name}/dpo", tuned, Preferences(file, held_out=8), **settings)
+    prompts = Prompts(file, held_out=8)
+    return [tuned, liked, rl(f"{name}/rl", liked, prompts, reward=letters, group=4, max_tokens=4, **settings)]
+
+
+def letters(record, answer):
+    return len(answer)
 
 
 def scored(tiny, run, name="scored", **options):
@@ -99,6 +117,11 @@ def launch(folder, story):
         executor_main([scored(tiny, dataclasses.replace(sharded(tiny), fn=train_with_stops))])
     elif story == "rehearsal":
         executor_main(Action([sharded(tiny), replicated(tiny)], rehearse))
+    elif story == "post":
+        executor_main(post_trained(tiny, "post-sharded", on_two_nodes(2, tracking=Tracking(mode="offline"))))
+    elif story == "post_rehearsal":
+        steps = post_trained(tiny, "post-sharded", on_two_nodes(2))
+        executor_main(Action(steps, rehearse))
     elif story == "open":
         executor_main([continued(tiny, "open-sharded", on_two_nodes(2))])
     else:

@@ -19,6 +19,7 @@ from tests.executor.stories import Stage
 from tests.model.open_folders import write_model
 from tests.train import directed
 from tests.train.tiny import UNTRACKED
+from tests.train.wandb_files import logged
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -191,3 +192,27 @@ def test_a_gang_is_rehearsed_on_its_two_nodes_sharded_and_replicated(tiny, launc
     assert driver.process.wait() == 0, driver.output
     assert driver.output.count("2 x cpu on 2 nodes") == driver.output.count("the same to the bit") == 2
     assert not list(tiny.prefix.glob("_rehearsal*"))
+
+
+@pytest.mark.optional
+def test_two_ranks_post_train_as_one_process_does_and_log_their_figures(tiny, launch):
+    steps = directed.post_trained(tiny, "post-alone", UNTRACKED)
+    alone = run_steps(steps, prefix=tiny.prefix, backend="inline")
+    driver = launch("post")
+    assert driver.process.wait() == 0, driver.output
+    for step, figure in zip(steps, ("trained_tokens", "margin", "reward"), strict=True):
+        name = step.name.replace("alone", "sharded")
+        sharded, expected = read_run(name, prefix=tiny.prefix), read_run(alone[step])
+        for row, expected_row in zip(sharded.metrics, expected.metrics, strict=True):
+            assert row.loss == pytest.approx(expected_row.loss, abs=1e-3)
+            assert row.figures[figure] == pytest.approx(expected_row.figures[figure], abs=1e-3)
+        [(_, history, _)] = logged(tiny, name)
+        sent = [row[f"train/{figure}"] for row in history if f"train/{figure}" in row]
+        assert sent == pytest.approx([row.figures[figure] for row in sharded.metrics])
+
+
+@pytest.mark.optional
+def test_post_training_is_rehearsed_on_a_gang(tiny, launch):
+    driver = launch("post_rehearsal")
+    assert driver.process.wait() == 0, driver.output
+    assert driver.output.count("2 x cpu on 2 nodes") == 3 and "Every check passed" in driver.output
