@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup hero test test-examples test-quick test-gpu test-wheel lint lock
+.PHONY: setup hero test test-long test-quick test-gpu test-wheel lint lock
 
 # The CUDA packages are added where nvidia-smi lists a card. GPU=1 adds them anyway, and GPU=0 declines them.
 GPU ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo 1 || echo 0)
@@ -21,17 +21,19 @@ setup: .venv/.ready $(if $(filter 1,$(GPU)),.venv/.cuda)
 hero: setup
 	$(BIN)/python experiments/hero_535b.py $(ARGS)
 
-# The tests that run the example scripts and the manual's code. Those of the hero script stay with the suite.
+# The long tests run the example scripts and the manual's code, or take gangs through faults on a cluster.
+# Those of the hero script stay with the suite.
 HERO_TESTS := $(patsubst %,tests/experiments/test_%.py,hero_535b golden_keys machines)
 EXAMPLE_TESTS := $(filter-out $(HERO_TESTS),$(wildcard tests/experiments/test_*.py)) tests/docs/test_examples.py
+LONG_TESTS := $(EXAMPLE_TESTS) tests/train/test_cluster.py tests/executor/backends/test_cluster.py tests/infra/test_slurm.py
 PYTEST_ON_TWO_CORES := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test: setup
 	scripts/chromium.sh
-	$(PYTEST_ON_TWO_CORES) $(addprefix --ignore=,$(EXAMPLE_TESTS)) $(ARGS)
+	$(PYTEST_ON_TWO_CORES) $(addprefix --ignore=,$(LONG_TESTS)) $(ARGS)
 
-test-examples: setup
-	$(PYTEST_ON_TWO_CORES) $(EXAMPLE_TESTS) $(ARGS)
+test-long: setup
+	$(PYTEST_ON_TWO_CORES) $(LONG_TESTS) $(ARGS)
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow and not optional and not compiler" $(ARGS)
