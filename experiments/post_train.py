@@ -23,12 +23,23 @@ from marin import ExecutorStep, MarinError, Outcome, executor_main
 from marin.data import Corpus, Generation, Source, Task, Template, prepare
 from marin.evaluate import evaluate, export
 from marin.executor import Action
+from marin.model import Optimizer
 from marin.posttrain import Chats, Preferences, Prompts, chat_ready, dpo, rl, sft
 from marin.report import stage_report, stage_table
 from marin.train import open_model
 
 GROUP = 8  # answers to each of RL's prompts
 PASSAGES = 0.2  # with generated problems, the share of SFT's chats that are text of the corpus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adafactor(Optimizer):
+    """Shazeer and Stern (2018). It keeps next to no state, where AdamW's moments take twice the weights' memory."""
+
+    def build(self, schedule: Any, groups: dict[str, str]) -> Any:
+        import optax
+
+        return optax.adafactor(schedule, multiply_by_parameter_scale=False)  # so that a rate means what AdamW's does
 
 
 class Stage(NamedTuple):
@@ -47,6 +58,7 @@ class Plan:
     max_tokens: int  # of an answer
     puzzles: Puzzles | None = None  # without them, the public data
     characters: int = 400  # with puzzles, the language loss is on this much of each held-out document
+    adafactor: bool = False  # in place of AdamW, whose moments do not fit in a rack beside the 535B's weights
 
 
 FEW = Puzzles(chats=64, pairs=16, prompts=32, spare=16, held_out=16)
@@ -58,7 +70,7 @@ PLANS = {
     "local": Plan(32, 40, Stage(300, 24, 5e-3), Stage(20, 16, 3e-5), Stage(180, 16, 5e-4), 8, MANY, 300),
     "gpu": Plan(2048, 2000, Stage(3000, 64, 1e-4), Stage(1000, 64, 2e-6), Stage(400, 32, 1e-6), 512),
     "node": Plan(4096, 2000, Stage(2000, 128, 3e-5), Stage(500, 128, 1e-6), Stage(400, 64, 1e-6), 512),
-    "full": Plan(8192, 1000, Stage(1000, 128, 5e-6), Stage(500, 128, 5e-7), Stage(200, 64, 5e-7), 1024),
+    "full": Plan(8192, 1000, Stage(1000, 128, 5e-6), Stage(500, 128, 5e-7), Stage(200, 64, 5e-7), 1024, adafactor=True),
 }
 # An open model is thousands of times the miniature's size, so on a CPU it gets far fewer updates, at lower rates.
 OPEN_PLANS = PLANS | {
@@ -182,7 +194,8 @@ def build(options: Options) -> list[ExecutorStep] | Action:
 
     def settings(stage: Stage, rows_each: int = 1) -> dict[str, Any]:
         operation = machines.fitted_to(stage.batch * rows_each)
-        return stage._asdict() | {"context": context, "seed": seed, "operation": operation}
+        rate = {"lr": None, "optimizer": Adafactor(lr=stage.lr, warmup=0.03)} if plan.adafactor else {}
+        return stage._asdict() | rate | {"context": context, "seed": seed, "operation": operation}
 
     # The base gets its chat markers first, so that it is asked and scored just as the stages are.
     base = chat_ready(f"{name}/base", start)

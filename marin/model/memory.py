@@ -25,6 +25,7 @@ from marin.model.parts import Objective, OwnCode, stored_params
 
 _FLOAT32 = 4
 _KEPT_BY_AUTODIFF = 2.5  # without recomputing, a layer keeps its float32 intermediates as well as its working arrays
+_GATHERING_ROOM = 1 / 3  # of a layer, when its experts come from other devices. The compiler took a fifth on the 535B
 
 
 def activation_bytes(config: ModelConfig, kernels: Kernels, sequences: int, expert_shards: int) -> int:
@@ -37,6 +38,8 @@ def activation_bytes(config: ModelConfig, kernels: Kernels, sequences: int, expe
     block = piece * _block_bytes_per_token(config, kernels, exchanged)
     block += _copies_of_experts(config, kernels, piece, experts_held)
     matrices = number * layer_params(config, experts_held)  # one layer's, gathered whole
+    if expert_shards > 1 and not exchanged:
+        block += _GATHERING_ROOM * matrices
 
     kept: float
     if recomputes_blocks(kernels):

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from marin.model.balancing import Totals
 from marin.model.losses import with_objective
-from marin.model.network import Network, create_network
+from marin.model.network import Network, create_network, frozen
 from marin.model.optimizers.run_optimizer import RunOptimizer
 from marin.model.sharding import BATCH
 from marin.train.config import RunSpec, count_microbatches
@@ -68,7 +68,7 @@ def objective_of(run: RunSpec, first_network: Callable[[], Network]) -> BatchObj
     """What a run minimises. `first_network` is called only if that needs a frozen copy of the first weights."""
     if (method := method_of(run)) is None:
         return NEXT_TOKEN
-    return method.objective(first_network() if method.has_reference else None)
+    return method.objective(frozen(first_network()) if method.has_reference else None)
 
 
 def batch_layout(run: RunSpec) -> dict[str, jax.ShapeDtypeStruct]:

@@ -5,16 +5,23 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 
-from marin import MarinError
+from marin import MarinError, run_steps
 from marin.data.tokens.chat import load_chat_template
 from marin.evaluate import read_scores
 from marin.posttrain import read_rollouts
 from marin.report import read_report
+from marin.train import pretrain, read_run
+from marin.train.sizing.formula import fitted, footprint
 from tests.data.tokens.chat_tokenizers import write_tokenizer
 from tests.experiments.voyage import Voyage, imported
 from tests.model.open_folders import write_model
+
+# What XLA's GPU compiler gave as the peaks of sft, dpo and rl. `--preflight` asks it again, in minutes.
+COMPILED_GB = {"gpu": (22.9, 22.8, 25.0), "node": (42.0, 42.0, 44.0), "full": (107.9, 107.2, 120.0)}
 
 
 def test_no_stage_of_any_seed_sees_the_answer_to_a_held_out_problem(tmp_path):
@@ -80,3 +87,23 @@ def test_the_larger_scales_are_planned_offline_with_public_data(scale, tmp_path,
     names = {step["name"] for step in json.loads(capfd.readouterr().out)["steps"]}
     assert {f"{scale}/post/{name}" for name in ("sft", "dpo", "rl", "rl/data/decontaminate/index", "report")} <= names
     assert f"{scale}/post/puzzles" not in names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", COMPILED_GB)
+def test_every_stage_fits_by_a_formula_that_is_above_the_compilers_figure(scale):
+    script = imported("post_train")
+    report, _ = script.build(script.Options(scale=scale))
+    for each, compiled in zip(report.config.runs[1:], COMPILED_GB[scale], strict=True):
+        run = each.run.step.config
+        sizes = footprint(run)
+        assert compiled * 1e9 < sizes.peak(fitted(run, sizes=sizes)) < run.operation.usable_bytes, each.label
+
+
+@pytest.mark.slow
+def test_adafactor_learns_and_keeps_almost_no_state(tiny):
+    adafactor, weights = imported("post_train").Adafactor(lr=0.01), {"matrix": np.zeros((256, 512), np.float32)}
+    assert sum(leaf.size for leaf in jax.tree.leaves(adafactor.build(lambda count: 1.0, {}).init(weights))) < 1000
+    step = pretrain("adafactor", tiny.changed(optimizer=adafactor), tiny.even, tiny.corpus.eval)
+    run = read_run(run_steps([step], prefix=tiny.prefix, backend="inline")[step])
+    assert run.evaluations[-1].loss < run.metrics[0].loss - 0.5

@@ -14,10 +14,11 @@ from jax.sharding import AbstractMesh
 
 from marin.model import LevanterModel
 from marin.model.memory import activation_bytes, evaluation_bytes, levanter_activation_bytes, objective_bytes
+from marin.model.network import frozen
 from marin.model.sharding import EXPERT, abstract_mesh
 from marin.train.config import RunSpec, count_microbatches
 from marin.train.scoring import TOKENS_PER_DEVICE
-from marin.train.sizing.programs import state_shapes
+from marin.train.sizing.programs import shapes_on, state_shapes
 from marin.train.tuning.spec import TuneSpec
 
 _COPIES_OF_LOGITS = 3
@@ -76,12 +77,13 @@ def footprint(run: RunSpec) -> Footprint:
     mesh = mesh_of(run)
     state = state_shapes(run, mesh)
     weights = _bytes_on_one_device(state.model)
+    has_reference = isinstance(run, TuneSpec) and run.method.has_reference
     return Footprint(
         weights=weights,
         state=_bytes_on_one_device(state),
         checkpoint=sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)),
         expert_shards=mesh.shape[EXPERT],
-        reference=weights if isinstance(run, TuneSpec) and run.method.has_reference else 0,
+        reference=_bytes_on_one_device(shapes_on(mesh, frozen, state.model)) if has_reference else 0,
         held=run.method.held_bytes(run, weights) if isinstance(run, TuneSpec) else 0,
     )
 

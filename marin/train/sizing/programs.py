@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,9 +20,14 @@ from marin.train.update import TrainState, batch_layout, fresh_state, objective_
 
 def state_shapes(run: RunSpec, mesh: Mesh | AbstractMesh) -> TrainState:
     """The shape and placement of every array of the run's state."""
+    return shapes_on(mesh, lambda: fresh_state(run))
+
+
+def shapes_on[T](mesh: Mesh | AbstractMesh, function: Callable[..., T], *arguments: Any) -> T:
+    """The shape and placement of every array that the function would give on the mesh."""
     with jax.sharding.use_abstract_mesh(_abstract(mesh)):
-        state = jax.eval_shape(lambda: fresh_state(run))
-    return jax.tree.map(lambda leaf: _array(leaf.shape, leaf.dtype, mesh, getattr(leaf.sharding, "spec", ())), state)
+        result = jax.eval_shape(function, *arguments)
+    return jax.tree.map(lambda leaf: _array(leaf.shape, leaf.dtype, mesh, getattr(leaf.sharding, "spec", ())), result)
 
 
 def lower(program: str, run: RunSpec, mesh: Mesh | AbstractMesh) -> Lowered:
@@ -30,7 +36,7 @@ def lower(program: str, run: RunSpec, mesh: Mesh | AbstractMesh) -> Lowered:
     with jax.sharding.use_abstract_mesh(_abstract(mesh)):
         if program == "update":
             batch = {name: _array(each.shape, each.dtype, mesh, [BATCH]) for name, each in batch_layout(run).items()}
-            objective = objective_of(run, lambda: state.model)
+            objective = shapes_on(mesh, lambda model: objective_of(run, lambda: model), state.model)
             traced = update.trace(state, batch, objective, **update_settings(run, mesh.size))
         elif program == "evaluation" and method_of(run):
             shape, layout = (mesh.size * rows_per_device(context), context + 1), batch_layout(run)
