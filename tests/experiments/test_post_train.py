@@ -21,7 +21,7 @@ from tests.experiments.voyage import Voyage, imported
 from tests.model.open_folders import write_model
 
 # What XLA's GPU compiler gave as the peaks of sft, dpo and rl. `--preflight` asks it again, in minutes.
-COMPILED_GB = {"gpu": (22.9, 22.8, 25.0), "node": (42.0, 42.0, 44.0), "full": (107.9, 107.2, 120.0)}
+COMPILED_GB = {"gpu": (22.9, 22.8, 24.2), "node": (42.0, 42.0, 43.4), "full": (107.9, 107.2, 120.0)}
 
 
 def test_no_stage_of_any_seed_sees_the_answer_to_a_held_out_problem(tmp_path):
