@@ -17,7 +17,7 @@ import jinja2
 from data_browser.findings import findings
 from data_browser.states import StepState, title_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
-from data_browser.views.composition import composition, corpus_slice
+from data_browser.views.corpus import CORPUS_VIEWS
 from data_browser.views.experiments import experiment, experiments
 from data_browser.views.files import files
 from data_browser.views.step import step
@@ -40,8 +40,7 @@ VIEWS: dict[str, Callable[[Visit], Shown]] = {
     "sweep": sweep,
     "step": step,
     "files": files,
-    "composition": composition,
-    "slice": corpus_slice,
+    **CORPUS_VIEWS,
 }
 
 # No inline script or style, no eval, and nothing from another host.
@@ -50,11 +49,12 @@ POLICY = (
     "form-action 'self'; base-uri 'none'"
 )
 
+_STATIC = resources.files("data_browser") / "static"
+_TYPE_OF_SUFFIX = {"css": "text/css; charset=utf-8", "js": "text/javascript; charset=utf-8", "svg": "image/svg+xml"}
 MEDIA_TYPES = {
-    "browser.css": "text/css; charset=utf-8",
-    "browser.js": "text/javascript; charset=utf-8",
-    "icon.svg": "image/svg+xml",
-    "vega.js": "text/javascript; charset=utf-8",
+    name: _TYPE_OF_SUFFIX[suffix]
+    for name in sorted(["vega.js", *(file.name for file in _STATIC.iterdir())])
+    if (suffix := name.rpartition(".")[2]) in _TYPE_OF_SUFFIX
 }
 
 _BUNDLE = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
@@ -78,7 +78,7 @@ def read_asset(name: str) -> bytes:
     """The style sheet or a script. Vega comes out of vl-convert, which has it for the report's charts."""
     if name == "vega.js":  # in a process of its own, so that the bundler's memory does not stay with the server
         return subprocess.run([sys.executable, "-P", "-c", _BUNDLE], stdout=subprocess.PIPE, check=True).stdout
-    return (resources.files("data_browser") / "static" / name).read_bytes()
+    return (_STATIC / name).read_bytes()
 
 
 def compile_templates() -> None:
