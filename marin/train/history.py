@@ -7,7 +7,6 @@ Timings have a file of their own so that the other two are the same whenever a r
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 from collections.abc import Iterable
@@ -133,6 +132,12 @@ class Run:
             raise MarinError(f"The run is at step {self.step} of {self.total_steps}, so it has no final loss yet.")
         return self.evaluations[-1].loss
 
+    def column(self, name: str) -> list[Any]:
+        """One field of `Metric` for every update, such as "loss"."""
+        if isinstance(self.metrics, list):
+            return [getattr(row, name) for row in self.metrics]
+        return self.metrics.column(name)  # they are `MetricColumns`
+
     def copy(self) -> Run:
         """The run as it stands, for a thread to write while training adds rows to this one."""
         return replace(self, metrics=[*self.metrics], evaluations=[*self.evaluations], speeds=[*self.speeds])
@@ -189,9 +194,15 @@ def read_history(folder: UPath, *, metrics: bool = True) -> Run:
         return run_from(summary, [])
     with (folder / METRICS_FILE).open("rb") as rows:  # a row at a time: a long run's file has 70 MB
         run = run_from(summary, map(json.loads, rows))
-    with contextlib.suppress(FileNotFoundError):
-        run.speeds = [Speed(**json.loads(row)) for row in (folder / SPEED_FILE).read_text().splitlines()]
+    run.speeds = read_speeds(folder)
     return run
+
+
+def read_speeds(folder: UPath) -> list[Speed]:
+    try:
+        return [Speed(**json.loads(row)) for row in (folder / SPEED_FILE).read_text().splitlines()]
+    except FileNotFoundError:
+        return []
 
 
 def summary_of(run: Run) -> dict[str, Any]:
