@@ -1,11 +1,14 @@
 """One key of one step: why it ran, what it read and made, and what it said."""
 
+import functools
 import re
 from collections import Counter
 
 from data_browser.charts import lines_chart
 from data_browser.findings import downloads, views_of
-from data_browser.states import ACTIVE, cpu_hours, state_of
+from data_browser.origins import origin_of
+from data_browser.privacy import publishable
+from data_browser.states import ACTIVE, cause_of, cpu_hours, live_beat, state_of
 from data_browser.store import UNREADABLE, ConfinedStore, NotFound
 from data_browser.visit import Shown, Visit
 from marin import MarinError
@@ -13,8 +16,8 @@ from marin.drawing.vega import Spec
 from marin.evaluate.scores import SCORES_FILE, read_scores
 from marin.executor import Attempt, Entry, Launch
 from marin.executor.config.differences import flatten
-from marin.executor.planning.keys import explain, without_secrets
 from marin.executor.store.content import Content
+from marin.executor.store.processes import has_died
 from marin.executor.upkeep import catalog
 
 LOG_BYTES = 100_000
@@ -39,7 +42,8 @@ def _in_launch(visit: Visit, launch: Launch, name: str) -> Shown:
         raise NotFound(f"This launch has no step named {name!r}.")
     state = visit.state(launch)
     planned, described = state.steps[name], launch.steps[name]
-    if planned.key and (entry := visit.store.entry(planned.stored_as, planned.key)).attempts:
+    could_not_start = planned.state == "failed" and not planned.run
+    if planned.key and not could_not_start and (entry := visit.store.entry(planned.stored_as, planned.key)).attempts:
         return _started(visit, entry)
     needs = [state.steps[other] for other in dict.fromkeys([*described["inputs"], *described["after"]])]
     return {"name": name, "entry": None, "launch": launch, "planned": planned, "needs": needs, "live": state.live}
@@ -48,10 +52,9 @@ def _in_launch(visit: Visit, launch: Launch, name: str) -> Shown:
 def _started(visit: Visit, entry: Entry) -> Shown:
     store, last = visit.store, entry.attempts[-1]
     shown = entry.unfinished or catalog.shown_attempt(entry)
-    identity, inputs = _identity(visit, shown), shown.start.inputs
+    identity, inputs = _identity(visit, shown), _public(visit, shown.start.inputs)
     others = [other for other in store.entries(entry.name) if other.key != entry.key]
-    earlier = [other for other in others if other.attempts[0].start.time < entry.attempts[0].start.time]
-    difference = _difference(visit, earlier[-1], entry) if earlier else None
+    origin = origin_of(store, shown, others, functools.partial(_identity, visit))
     launches = [
         (launch, name)
         for launch in reversed(visit.launches(also=last.start.launch))
@@ -67,15 +70,17 @@ def _started(visit: Visit, entry: Entry) -> Shown:
         "launch": launches[-1][0] if launches else None,
         "state": state_of(last),
         "shown": shown,
-        "beat": last.beat if last.end is None else None,
+        "beat": live_beat(last),
+        "cause": cause_of(last),
         "attempts": [(attempt, state_of(attempt)) for attempt in reversed(entry.attempts)],
         "totals": {
             "seconds": sum(attempt.seconds for attempt in entry.attempts),
             "gpu_hours": sum(attempt.gpu_hours for attempt in entry.attempts),
             "cpu_hours": sum(map(cpu_hours, entry.attempts)),
         },
-        "why": _why(shown, difference),
-        "difference": difference,
+        "origin": origin,
+        "inputs": inputs,
+        "facts": _public(visit, shown.start.facts),
         "others": [(other, state_of(other.attempts[-1])) for other in reversed(others)],
         "config": [row for row in flatten(identity["config"]) if row[0] not in inputs],
         "unhashed": [row for path, tree in identity["unhashed"].items() for row in flatten(tree, path)],
@@ -85,11 +90,15 @@ def _started(visit: Visit, entry: Entry) -> Shown:
         "own_views": views_of(stored.content.manifest) if entry.result and not stored.gone else [],
         "downloads": downloads(visit, stored),
         "by_position": _position_chart(store, stored),
-        "comparisons": [] if stored.gone or visit.audience.published else _comparisons(store, stored, earlier),
+        "comparisons": [] if stored.gone or visit.audience.published else _comparisons(store, stored, origin.replaced),
         "log": _log(visit, entry) if visit.audience.logs else None,
         "most_rows": MOST_ROWS,
-        "live": state_of(last) in (*ACTIVE, "silent") or any(launch.status == "running" for launch, _ in launches[-1:]),
+        "live": state_of(last) in (*ACTIVE, "silent") or any(_goes_on(launch) for launch, _ in launches[-1:]),
     }
+
+
+def _goes_on(launch: Launch) -> bool:
+    return launch.status == "running" and not has_died(launch.driver)
 
 
 def _position_chart(store: ConfinedStore, attempt: Attempt) -> Spec | None:
@@ -105,14 +114,13 @@ def _position_chart(store: ConfinedStore, attempt: Attempt) -> Spec | None:
 
 
 def _identity(visit: Visit, attempt: Attempt) -> Shown:
-    """An attempt's config and code. Hashed fields are recorded as they are, so publishing hides any credentials."""
+    """An attempt's config, inputs and code, as the visitor may see them."""
     identity = attempt.start.identity
-    return identity | {"config": without_secrets(identity["config"], "")} if visit.audience.published else identity
+    return identity | {part: _public(visit, identity[part]) for part in ("config", "unhashed", "inputs")}
 
 
-def _difference(visit: Visit, old: Entry, new: Entry) -> Shown:
-    before, after = (_identity(visit, catalog.shown_attempt(entry)) for entry in (old, new))
-    return catalog.compare(old, new) | {"causes": explain(before, after)}
+def _public(visit: Visit, recorded: dict) -> dict:
+    return publishable(recorded, visit.store) if visit.audience.published else recorded
 
 
 def _consumers(visit: Visit, launches: list[tuple[Launch, str]]) -> list[tuple[str, str | None]]:
@@ -137,18 +145,7 @@ def _consumers(visit: Visit, launches: list[tuple[Launch, str]]) -> list[tuple[s
     ]
 
 
-def _why(attempt: Attempt, difference: Shown | None) -> list[str]:
-    entry = attempt.entry
-    if entry.attempt(attempt.run).start.rerun:
-        return ["It was asked for with --rerun."]
-    if attempt.run > entry.attempts[0].number:
-        return ["Its earlier output was missing or damaged, so it was built again."]
-    if difference is None:
-        return ["It is new: the store had no result of this name."]
-    return difference["causes"] or ["Its key changed."]
-
-
-def _comparisons(store: ConfinedStore, attempt: Attempt, earlier: list[Entry]) -> list[tuple[str, str, str]]:
+def _comparisons(store: ConfinedStore, attempt: Attempt, previous: Attempt | None) -> list[tuple[str, str, str]]:
     """A label and two paths, for the outputs that are worth seeing beside this one."""
     pairs = []
     own = _showpiece(attempt.content)
@@ -160,8 +157,7 @@ def _comparisons(store: ConfinedStore, attempt: Attempt, earlier: list[Entry]) -
                 pairs.append((f"its input, {ref['step']}", theirs, own))
         except MarinError:
             pass  # its records were removed, so there is nothing to show beside this
-    previous = earlier[-1].result if earlier else None
-    if previous and not previous.gone and attempt.status == "done":
+    if previous and previous is not attempt and not previous.gone and attempt.status == "done":
         pairs.append(("its previous result", _showpiece(previous.content) or previous.url, own or attempt.url))
     return [(label, store.path_of(left), store.path_of(right)) for label, left, right in pairs]
 
@@ -193,5 +189,7 @@ def _log(visit: Visit, entry: Entry) -> Shown:
             file.seek(start)
             data, cut = file.read(LOG_BYTES) + data, start > 0
     text = _TERMINAL_CODES.sub("", data.decode(errors="replace"))
+    if cut:  # the first line is only the end of one
+        text = text.partition("\n")[2] or text
     names = sorted(streams, key=lambda name: name != "step")[:_MOST_STREAMS]
     return {"attempt": attempt, "stream": stream, "streams": names, "text": text, "cut": cut}

@@ -13,7 +13,7 @@ from marin.executor.step import ExecutorStep
 from marin.executor.store import records
 from marin.executor.store.launches import Addition, Launch, launch_url, new_id, series_of
 from marin.executor.store.processes import this_process
-from marin.executor.store.redaction import redact_url
+from marin.executor.store.redaction import redact, redact_url
 
 _FLUSH_SECONDS = 2.0
 
@@ -54,6 +54,7 @@ class Journal:
         self._additions = 0
         self._unflushed: dict[str, str] = {}
         self._chosen: dict[str, dict] = {}
+        self._errors: dict[str, str] = {}
         self._flushed_at = time.monotonic()
         self.launch = Launch(
             id=new_id(origin.series),
@@ -96,12 +97,16 @@ class Journal:
             self._chosen[node.name] = _describe(node)
         self._stake_claims(node)
 
+    def note_error(self, node: Node, error: str) -> None:
+        """Note why a step failed that has no attempt to record it in."""
+        self._errors[node.name] = redact(error)
+
     def flush(self, status: str | None = None) -> None:
-        if self._unflushed or status:
+        if self._unflushed or self._errors or status:
             self._additions += 1
-            addition = Addition(self._unflushed, status, time.time() if status else None, self._chosen)
+            addition = Addition(self._unflushed, status, time.time() if status else None, self._chosen, self._errors)
             records.create(launch_url(self._store.prefix, self.launch.id, self._additions), addition)
-            self._unflushed, self._chosen, self._flushed_at = {}, {}, time.monotonic()
+            self._unflushed, self._chosen, self._errors, self._flushed_at = {}, {}, {}, time.monotonic()
 
     def flush_if_missing(self, nodes: list[Node]) -> None:
         if any(node.name in self._unflushed for node in nodes):

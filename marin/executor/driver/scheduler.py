@@ -242,6 +242,8 @@ class Scheduler:
     def _fail(self, node: Node, problem: str, attempt: Attempt | None = None) -> None:
         self._watched.pop(node, None)
         node.state, node.reason = "failed", problem
+        if attempt is None:
+            self._journal.note_error(node, problem)
         self._display.failed(node, attempt)
         self._wake_dependents(node)
 

@@ -1,13 +1,19 @@
-"""Why each step is in the state that the plan gives it, and what running it will cost."""
+"""Why each step is in the state that the plan gives it, and what running it will cost.
+
+`recorded_causes` gives the same reasons afterwards, from the store's records alone.
+"""
 
 from __future__ import annotations
 
 from marin.basics.formatting import first_few, plural, quantity
+from marin.executor.planning.keys import code_differences
 from marin.executor.planning.node import Node
 from marin.executor.planning.notices import changes_since_last_attempt
 from marin.executor.planning.plan import Plan
 from marin.executor.store.entry import Attempt, Entry
 
+NEW, RERUN, REBUILT, KEY_CHANGED = "new", "--rerun", "its output must be rebuilt", "its key changed"
+_RESUMED_RERUN, _DELETED = "resumes an unfinished --rerun", "its unfinished run was deleted"
 _LAST_TIME = {"running": "lost"}  # an attempt without an end is only run again once it is known to be dead
 _MOST_CAUSES = 8
 
@@ -61,23 +67,25 @@ def _causes(node: Node, previous: Entry | None) -> list[str]:
         last = node.entry.attempts[-1]
         return [*causes, f"attempt {last.number} is on {last.start.owner['host']}"]
     if node.lookup.rerun:
-        return ["resumes an unfinished --rerun" if node.resumes else "--rerun"]
+        return [_RESUMED_RERUN if node.resumes else RERUN]
     if node.lookup.damage:
         return [*causes, rebuild_cause(node)]
     if node.resumes:
-        return causes + _resumed_causes(node, node.resumes)
+        return causes + _resumed_causes(
+            node.resumes, changes_since_last_attempt(node), len(node.resumes.part_records())
+        )
     if node.entry and node.entry.attempts:
-        return [*causes, "its unfinished run was deleted"]
+        return [*causes, _DELETED]
     if node.undecided:
         return [f"its settings wait for the choice of {node.undecided[-1].name}"]
-    causes += differences(node, previous) if previous else ["new"]
+    causes += differences(node, previous) if previous else [NEW]
     if node.state == "waits":
         causes.append(f"waits for {first_few([other.name for other in node.unknowns], 1)}")
-    return causes or ["its key changed"]
+    return causes or [KEY_CHANGED]
 
 
 def rebuild_cause(node: Node) -> str:
-    return f"its output must be rebuilt: {', '.join(node.lookup.damage[:3])}"
+    return f"{REBUILT}: {', '.join(node.lookup.damage[:3])}"
 
 
 def _cached_causes(node: Node) -> list[str]:
@@ -94,8 +102,25 @@ def _cached_causes(node: Node) -> list[str]:
     return causes
 
 
-def _resumed_causes(node: Node, last: Attempt) -> list[str]:
-    causes = [f"{_LAST_TIME.get(last.status, last.status)} last time", *changes_since_last_attempt(node)]
-    if count := len(last.part_records()):
-        causes.append(f"resumes from {plural(count, 'part')}")
-    return causes
+def last_time(attempt: Attempt) -> str:
+    """How an unfinished attempt ended, such as "failed last time"."""
+    return f"{_LAST_TIME.get(attempt.status, attempt.status)} last time"
+
+
+def _resumed_causes(last: Attempt, changes: list[str], parts: int) -> list[str]:
+    return [last_time(last), *changes, *[f"resumes from {plural(parts, 'part')}"] * bool(parts)]
+
+
+def recorded_causes(attempt: Attempt) -> list[str]:
+    """Why an attempt followed those before it under its key. The first has none: its cause is what made the key new."""
+    entry, start = attempt.entry, attempt.start
+    earlier = [each for each in entry.attempts if each.number < attempt.number]
+    if earlier and earlier[-1].run == attempt.run:
+        before, now = earlier[-1].start.identity["watched"], start.identity["watched"]
+        causes = _resumed_causes(earlier[-1], code_differences(before["user"], now["user"]), len(start.adopted))
+        return causes + [_RESUMED_RERUN] * start.rerun
+    if start.rerun:
+        return [RERUN]
+    if any(each.status == "done" for each in earlier):
+        return [REBUILT]
+    return [_DELETED] if earlier else []

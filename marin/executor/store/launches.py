@@ -28,7 +28,8 @@ class Launch:
     run_only: str | None
     driver: dict
     # In dependency order, by name: {key (None while unknown), inputs: [step names], after: [step names],
-    # parts: {step name: [part names]}, sources: [URLs], target: bool, facts}
+    # parts: {step name: [part names]}, sources: [URLs], target: bool, facts}. A step that failed before it had an
+    # attempt also has `error`.
     steps: dict[str, dict]
     status: str = "running"  # or done, failed, refused, interrupted; a killed driver leaves "running"
     ended: float | None = None
@@ -48,6 +49,7 @@ class Addition:
     status: str | None = None
     ended: float | None = None
     chosen: dict[str, dict] = field(default_factory=dict)  # as in `Launch.steps`, for steps whose settings were chosen
+    errors: dict[str, str] = field(default_factory=dict)  # of the steps that failed before they had an attempt
 
 
 def series_of(script: str, scale: str | None, run_only: str | None, label: str | None = None) -> str:
@@ -90,6 +92,8 @@ def read_launch(prefix: str, launch_id: str, additions: list[int]) -> Launch | N
         launch.steps |= addition.chosen
         for name, key in addition.keys.items():
             launch.steps[name]["key"] = key
+        for name, error in addition.errors.items():
+            launch.steps[name]["error"] = error
         launch.status = addition.status or launch.status
         launch.ended = addition.ended or launch.ended
     return launch

@@ -243,20 +243,22 @@ def _attempt_details(attempt: Attempt) -> dict[str, Any]:
 def compare(old: Entry, new: Entry) -> dict[str, Any]:
     """Why two results differ, and in which files. `files` is None unless both have finished."""
     before, after = shown_attempt(old).start.identity, shown_attempt(new).start.identity
-    files = None
-    if old.result and new.result:
-        was, now = _flat_manifest(old.result.content), _flat_manifest(new.result.content)
-        files = {
-            name: "added" if name not in was else "removed" if name not in now else "changed"
-            for name in sorted(was.keys() | now.keys())
-            if was.get(name) != now.get(name)
-        }
     return {
         "old": {"name": old.name, "key": old.key},
         "new": {"name": new.name, "key": new.key},
         "causes": explain(before, after),
         "outside_key": watched_differences(before, after),
-        "files": files,
+        "files": changed_files(old.result, new.result) if old.result and new.result else None,
+    }
+
+
+def changed_files(old: Attempt, new: Attempt) -> dict[str, str]:
+    """Each file in which two results differ, and whether it was added, removed or changed."""
+    was, now = _flat_manifest(old.content), _flat_manifest(new.content)
+    return {
+        name: "added" if name not in was else "removed" if name not in now else "changed"
+        for name in sorted(was.keys() | now.keys())
+        if was.get(name) != now.get(name)
     }
 
 
