@@ -1,46 +1,61 @@
 """A token cache, decoded by the tokenizer that made it."""
 
 import functools
+import itertools
+from bisect import bisect
 from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from data_browser.phrases import Phrase
 from data_browser.store import ConfinedStore
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
 from marin import MarinError
-from marin.data.stored.token_cache import open_tokens, read_offsets
+from marin.data.stored.token_cache import CacheReader
 from marin.data.tokens.tokenizer import TOKENIZER
 from marin.executor import Attempt
 from marin.executor.store.storage import to_path
 
 DOCUMENTS = 10
 TOKENS, WHOLE_TOKENS = 400, 50_000
+_LEAD_TOKENS = 20
 
 
 def view_tokens(store: ConfinedStore, attempt: Attempt, url: str, window: PageWindow) -> Shown:
     store.check_folder(url, deep=True)
-    tokenizer = _load(_tokenizer_of(store, attempt))
-    offsets, tokens = read_offsets(to_path(url)), open_tokens(to_path(url)).result()
-    limit = WHOLE_TOKENS if window.whole else TOKENS
+    tokenizer, cache = _tokenizer_of(store, attempt), CacheReader(to_path(url))
+    offsets, limit = cache.offsets, WHOLE_TOKENS if window.whole else TOKENS
 
-    def ids_of(row: int, most: int) -> list[int]:
-        start, end = offsets[row : row + 2].tolist()
-        return tokens[start : min(end, start + most)].read().result().tolist()
+    def text_of(row: int) -> str:
+        return _load(tokenizer).decode(cache.ids(row).tolist())
 
     def cut(row: int) -> Shown:
-        length = int(offsets[row + 1] - offsets[row])
-        return {"pieces": list(_pieces(tokenizer, ids_of(row, limit))), "length": length, "cut": length > limit}
+        """With a filter, the tokens from just before its first match, and the places of those that match."""
+        length, first = int(offsets[row + 1] - offsets[row]), 0
+        pieces = list(token_pieces(tokenizer, cache.ids(row, 0, None if window.wanted else limit).tolist()))
+        matching = _matching(pieces, Phrase(window.wanted))
+        if matching and (length > limit if not window.whole else min(matching) >= limit):
+            first = max(min(matching) - _LEAD_TOKENS, 0)
+        shown = pieces[first : first + limit]
+        marked = {place - first for place in matching if place < first + limit}
+        return {"pieces": shown, "length": length, "cut": length > limit, "skipped": first, "marked": marked}
 
     rows = ((row, row) for row in range(window.start, len(offsets) - 1))
-    page = take_page(rows, window, DOCUMENTS, lambda row: tokenizer.decode(ids_of(row, WHOLE_TOKENS)), cut)
+    page = take_page(rows, window, DOCUMENTS, text_of, cut)
     return {"kind": "tokens", "page": page, "total": len(offsets) - 1, "tokens": int(offsets[-1])}
 
 
-def _pieces(tokenizer: Tokenizer, ids: list[int]) -> Iterator[tuple[str, list[int]]]:
+def _matching(pieces: list[tuple[str, list[int]]], phrase: Phrase) -> set[int]:
+    ends = list(itertools.accumulate(len(text) for text, _ in pieces))
+    spans = phrase.spans("".join(text for text, _ in pieces))
+    return {place for start, end in spans for place in range(bisect(ends, start), bisect(ends, end - 1) + 1)}
+
+
+def token_pieces(tokenizer_url: str, ids: list[int]) -> Iterator[tuple[str, list[int]]]:
     """Each token's text and id. Tokens that only together make a character are one piece."""
-    stream, pending = DecodeStream(skip_special_tokens=False), []
+    tokenizer, stream, pending = _load(tokenizer_url), DecodeStream(skip_special_tokens=False), []
     for token in ids:
         pending.append(token)
         if (text := stream.step(tokenizer, token)) is not None:

@@ -99,9 +99,10 @@ class Examples:
     stats: Json
 
 
-def read_examples(result: Input) -> Examples:
-    """What the step of `tokenized` wrote."""
+def read_examples(result: Input, *, in_memory_bytes: int | None = None) -> Examples:
+    """What the step of `tokenized` wrote. Examples of up to `in_memory_bytes` in all are kept once they are read."""
     stats, parts = read_stats(result), result.parts
+    in_memory = stats["bytes"] <= (in_memory_bytes or IN_MEMORY_BYTES)
     files = [(shard["source"], parts[shard["part"]] / EXAMPLES_FILE) for shard in stats["shards"]]
 
     def split(name: str, counted: str) -> Split:
@@ -112,6 +113,6 @@ def read_examples(result: Input) -> Examples:
             Span(source["name"], first, source[counted], weight / sum(weights))
             for source, first, weight in zip(present, firsts, weights, strict=False)
         ]
-        return Split(read_array(result.path / f"{name}.npy"), spans, files, stats["bytes"] <= IN_MEMORY_BYTES)
+        return Split(read_array(result.path / f"{name}.npy"), spans, files, in_memory)
 
     return Examples(split(TRAIN, "examples"), split(HELD_OUT, "held_out"), stats)

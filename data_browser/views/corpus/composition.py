@@ -4,17 +4,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from data_browser.charts import with_tooltips
-from data_browser.states import entry_of, result_of
+from data_browser.states import LaunchState, StepState, entry_of, result_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
+from data_browser.views.corpus.launches import counts, has_data, launch_with, mixes
+from data_browser.views.corpus.source import documents_table
 from data_browser.visit import Shown, Visit
 from marin import Input
 from marin.data import read_composition, read_mixture
 from marin.data.spec import PHASE_TITLES
-from marin.executor import Launch
+from marin.data.stored.shards import STATS
+from marin.data.topics.census import COMPOSITION_FILE
 from marin.executor.config.encoding import child_path
 from marin.report.charts import comparison_chart
 
-_COMPOSITION_FILE, _MIXTURE_FILE = "composition.json", "mixture.json"
+_MIXTURE_FILE = "mixture.json"
 _MOST_BARS = 12
 REASONS = {
     "exact_duplicate": "Exact duplicates",
@@ -26,13 +29,13 @@ REASONS = {
 
 def composition(visit: Visit) -> Shown:
     store = visit.store
-    launch = visit.launch(_mixes)
+    launch = visit.launch(has_data)
     if launch is None:
-        return {"launch": None, "corpus": None, "mixtures": {}, "elsewhere": [], "problems": [], "live": True}
-    state = visit.state(launch)
+        return {"corpus": None, "mixtures": {}, "elsewhere": [], "tables": [], "problems": [], "live": True}
+    counting, mixing = (visit.state(launch_with(visit, launch, steps)) for steps in (counts, mixes))
     problems: list[str] = []
 
-    def read(file: str, reader: Callable[[Input], Any]) -> dict[str, Any]:
+    def read(state: LaunchState, file: str, reader: Callable[[Input], Any]) -> dict[str, Any]:
         found = {}
         for step in state.holding(file):
             try:
@@ -41,19 +44,20 @@ def composition(visit: Visit) -> Shown:
                 problems.append(why_unreadable(error))
         return found
 
-    def cells_of(name: str, field: str) -> frozenset[str]:
-        inputs = entry_of(store, state.steps[name]).attempts[-1].start.inputs
+    def inputs_of(step: StepState, field: str) -> frozenset[str]:
+        inputs = entry_of(store, step).attempts[-1].start.inputs
         return frozenset(ref["step"] for path, ref in inputs.items() if path.startswith(field) and "step" in ref)
 
     # A launch may have several corpora. The page shows one, with the mixtures that draw on it.
-    corpora, accounts = read(_COMPOSITION_FILE, read_composition), read(_MIXTURE_FILE, read_mixture)
+    corpora, accounts = read(counting, COMPOSITION_FILE, read_composition), read(mixing, _MIXTURE_FILE, read_mixture)
     planned = len(accounts)
-    cells = {name: cells_of(name, "cells") for name in corpora}
     counted = visit.text("name") or min(corpora, key=lambda name: (name.count("/"), name), default="")
     if counted and counted not in corpora:
         raise NotFound(f"This launch has no finished count of a corpus named {counted!r}.")
     corpus = corpora.get(counted)
-    elsewhere = [name for name in accounts if corpus and not cells_of(name, "sources") <= cells[counted]]
+    cells, reads = (inputs_of(counting.steps[counted], field) if corpus else () for field in ("cells", "read"))
+    elsewhere = [name for name in accounts if corpus and not inputs_of(mixing.steps[name], "sources").issubset(cells)]
+    stored = visit.state(launch).holding(STATS) if not visit.audience.published else []
     accounts = {name: account for name, account in accounts.items() if name not in elsewhere}
     phases = [account["phase"] for account in accounts.values()]
     mixtures = {
@@ -65,8 +69,11 @@ def composition(visit: Visit) -> Shown:
         "launch": launch,
         "corpus": corpus,
         "corpora": list(corpora),
-        "elsewhere": [state.steps[name] for name in elsewhere],
-        "counted": state.steps.get(counted),
+        "elsewhere": [mixing.steps[name] for name in elsewhere],
+        "counted": counting.steps.get(counted),
+        "counted_in": counting.launch,
+        "mixed_in": mixing.launch,
+        "tables": [step for step in stored if step.name.endswith("/read") and step.stored_as not in reads],
         "cells": {(cell["topic"], cell["quality"]): cell for cell in corpus["cells"]} if corpus else {},
         "mixtures": mixtures,
         "drawn": {phase: {row["name"]: row for row in account["sources"]} for phase, account in mixtures.items()},
@@ -77,12 +84,8 @@ def composition(visit: Visit) -> Shown:
         },
         "reasons": REASONS,
         "problems": problems,
-        "live": state.live and not (corpus and planned >= len(_mixes(launch))),
+        "live": visit.state(launch).live and not (corpus and planned >= len(mixes(launch))),
     }
-
-
-def _mixes(launch: Launch) -> list[str]:
-    return [name for name, step in launch.steps.items() if "tokens_needed" in step["facts"]]
 
 
 def _shares_chart(mixtures: Mapping[str, Any], by: str, labels: Mapping[Any, str]) -> dict[str, Any]:
@@ -97,21 +100,24 @@ def _shares_chart(mixtures: Mapping[str, Any], by: str, labels: Mapping[Any, str
 
 
 def corpus_slice(visit: Visit) -> Shown:
-    """One source, or a topic, a quality level or the cell where they cross."""
+    """One source, or a topic, a quality level or the cell where they cross, with its documents."""
     result = visit.store.entry(visit.text("name"), visit.text("key")).result
-    if result is None or result.end is None or _COMPOSITION_FILE not in result.end.files:
+    if result is None or result.end is None or COMPOSITION_FILE not in result.end.files:
         raise NotFound(f"{visit.text('name')!r} with that key is not a finished count of a corpus.")
     corpus = read_composition(visit.store.output_of(result))
     topic, quality, source = visit.number("topic"), visit.number("quality"), visit.text("source")
-    table = "sources" if source else "cells" if topic and quality else "topics" if topic else "quality"
+    kind = "sources" if source else "cells" if topic and quality else "topics" if topic else "quality"
     wanted = {"name": source} if source else {"topic": topic or None, "quality": quality or None}
-    row = next((row for row in corpus[table] if all(row.get(key) == value for key, value in wanted.items())), None)
+    row = next((row for row in corpus[kind] if all(row.get(key) == value for key, value in wanted.items())), None)
     if row is None:
         raise NotFound("This corpus has no such source, topic or quality level.")
     cells = [cell for cell in corpus["cells"] if topic in (0, cell["topic"]) and quality in (0, cell["quality"])]
     inputs = result.start.inputs
     stages = [child_path(field, source) for field in ("read", "removals", "cells")] if source else []
+    documents = documents_table(visit, result)
     return {
+        "table": documents,
+        "live": bool(documents and documents["live"]),
         "entry": result.entry,
         "row": row,
         "topic": topic,

@@ -20,7 +20,7 @@ from marin.data.tasks.items import Item
 NGRAM_WORDS = 13
 RUN_WORDS = 30  # so long a quotation counts wherever it stands, even within a much longer paragraph
 LARGEST_OVERLAP = 0.1  # of a document's 13-grams. A copy with a tenth of its words replaced still has a quarter
-_PHRASES = "phrases.npy"
+HASHES, _PHRASES = "hashes.npy", "phrases.npy"
 _LARGE_NGRAMS = 10_000_000
 _IDLE_SECONDS = 60  # after which a worker lets go of a large index
 
@@ -58,10 +58,10 @@ class EvalIndex:
     @classmethod
     def read(cls, folder: UPath, unicode: bool = True) -> "EvalIndex":
         phrases = read_array(folder / _PHRASES) if (folder / _PHRASES).exists() else np.empty(0, np.uint64)
-        return cls(read_array(folder / "hashes.npy"), read_array(folder / "ngrams.npy"), phrases, unicode)
+        return cls(read_array(folder / HASHES), read_array(folder / "ngrams.npy"), phrases, unicode)
 
     def write(self, folder: UPath) -> None:
-        write_array(folder / "hashes.npy", self.hashes)
+        write_array(folder / HASHES, self.hashes)
         write_array(folder / "ngrams.npy", self.ngrams)
         if len(self.phrases):
             write_array(folder / _PHRASES, self.phrases)

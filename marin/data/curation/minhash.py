@@ -124,7 +124,7 @@ def _best_verdicts(table: Table) -> Table:
 
 
 def read_losers(shard: Span) -> dict[int, tuple[bool, int]]:
-    """For each duplicate in a shard, by row: whether it is only near, and the number of its original's shard."""
+    """For each duplicate in a shard, by row: whether it is only near, and the id of the document that it repeats."""
     table = _best_verdicts(read_span(shard, LOSER_COLUMNS))
     rows = zip(*(table[column].tolist() for column in LOSER_COLUMNS), strict=True)
-    return {key - shard.first: (bool(near), winner >> ROW_BITS) for key, near, winner in rows}
+    return {key - shard.first: (bool(near), winner) for key, near, winner in rows}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from marin import Context, ExecutorStep, Input
 from marin.data.curation.duplicates import Duplicates, Numbering
-from marin.data.curation.spans import Span
+from marin.data.curation.spans import ROW_BITS, Span
 from marin.data.curation.word_rule import follows_unicode, splits_words
 from marin.data.stored.shards import STATS, Json, Shard, list_shards, map_shards, read_stats, write_json, write_stats
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 REASONS = ("held_out", "exact_duplicate", "near_duplicate", "contaminated")
 SAMPLES_PER_REASON = 5
-_ROWS = "rows.npy"
+ROWS = "rows.npy"  # in each part of a `screen` step: the rows of its shard that go
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _screen_shard(task: _Task, folder: "UPath") -> Json:
         for row, text, reason, details in _removals(task, index):
             rows.append(row)
             _add_removals(removed[reason], 1, len(text), [{"text": excerpt(text), **details}])
-    write_array(folder / _ROWS, np.array(rows, np.uint32))
+    write_array(folder / ROWS, np.array(rows, np.uint32))
     return removed
 
 
@@ -120,7 +120,8 @@ def _removals(task: _Task, index: "EvalIndex") -> Iterator[tuple[int, bytes, str
             elif row in losers:
                 near, original = losers[row]
                 reason = "near_duplicate" if near else "exact_duplicate"
-                yield row, text, reason, {"original_in": task.numbering.source_of(original)}
+                # The earlier copy may be removed in its turn, so this does not say where a copy is kept.
+                yield row, text, reason, {"original_in": task.numbering.source_of(original >> ROW_BITS)}
             elif contaminated[i]:
                 yield row, text, "contaminated", {}
         first_row += len(batch)
@@ -129,7 +130,7 @@ def _removals(task: _Task, index: "EvalIndex") -> Iterator[tuple[int, bytes, str
 def keep_remaining(config: CurateConfig, ctx: Context) -> None:
     parts = config.removals.parts
     tasks = [
-        (shard, parts[screened["part"]] / _ROWS)
+        (shard, parts[screened["part"]] / ROWS)
         for shard, screened in zip(list_shards(config.documents), read_stats(config.removals)["shards"], strict=True)
         if screened["removed"] < shard.documents
     ]

@@ -18,6 +18,8 @@ from upath import UPath
 _BLOCK_BYTES = 1 << 25
 _SMALL_FILE_BYTES = 1 << 18
 
+type Wanted = Literal["whole", "stream", "parts"]
+
 
 def write_array(path: UPath, array: np.ndarray) -> None:
     """Write an array as a .npy file, piece by piece, since it may fill most of a worker's memory."""
@@ -32,7 +34,7 @@ def read_array(path: UPath) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def open_parquet(path: UPath, wanted: Literal["whole", "stream", "parts"]) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: UPath, wanted: Wanted) -> Iterator[pq.ParquetFile]:
     """Open a file so that a bucket sends little more than is wanted of it.
 
     "whole" is for a small file, which the search for its footer would download a second time. A "stream" is read from

@@ -1,5 +1,6 @@
 """Documents in the store: Parquet files of `text`, `hash` and `score`, in row groups that fit in memory."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 import xxhash
 from upath import UPath
 
-from marin.data.stored.arrays import number_column, numbers_in, open_parquet, text_column, texts_in
+from marin.data.stored.arrays import Wanted, number_column, numbers_in, offsets_of, open_parquet, text_column, texts_in
 from marin.data.stored.shards import Json, Shard, spread
 
 BATCH_BYTES = 2_000_000
@@ -95,6 +96,27 @@ def read_batches(shard: Shard, at_most: int | None = None) -> Iterator[Batch]:
             table = reader.read_row_group(group, use_threads=False)
             hashes, scores = numbers_in(table["hash"], np.uint64), numbers_in(table["score"], np.float64)
             yield Batch(texts_in(table["text"]), hashes, scores)
+
+
+def read_column(shard: Shard, name: str) -> Iterator[pa.ChunkedArray]:
+    """One column of a shard, a row group at a time."""
+    wanted: Wanted = "parts" if name != "text" else "whole" if shard.bytes <= 2 * BATCH_BYTES else "stream"
+    with open_parquet(shard.path, wanted) as reader:
+        for group in range(reader.num_row_groups):
+            yield reader.read_row_group(group, [name], use_threads=False)[name]
+
+
+def read_hashes(shard: Shard) -> np.ndarray:
+    return np.concatenate([numbers_in(column, np.uint64) for column in read_column(shard, "hash")])
+
+
+def read_rows(shard: Shard, rows: Iterable[int]) -> Iterator[tuple[int, bytes]]:
+    """These rows of a shard with their texts, in the shard's order. Only their row groups are read."""
+    with open_parquet(shard.path, "whole" if shard.bytes <= 2 * BATCH_BYTES else "parts") as reader:
+        starts = offsets_of([reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups)])
+        for group, some in itertools.groupby(sorted(rows), lambda row: int(np.searchsorted(starts, row, "right")) - 1):
+            texts = reader.read_row_group(group, ["text"], use_threads=False)["text"]
+            yield from ((row, texts_in(texts.slice(row - starts[group], 1))[0]) for row in some)
 
 
 def sample_documents(shards: Sequence[Shard], sample_bytes: float) -> Batch:

@@ -85,7 +85,12 @@ def map_shards[T](
     tasks = dict(zip(names, arguments, strict=True))
     ctx.map_parts(functools.partial(_keep_summary, fn), tasks, resources=resources, at_once=at_once)
     parts = ctx.parts
-    return zip(names, fetch_all(read_json, [parts[name] / _PART_SUMMARY for name in names]), strict=True)
+    return zip(names, fetch_all(read_summary, [parts[name] for name in names]), strict=True)
+
+
+def read_summary(part: "UPath") -> Json:
+    """What the task of `map_shards` that wrote this part returned."""
+    return read_json(part / _PART_SUMMARY)
 
 
 def _keep_summary[T](fn: Callable[[T, "UPath"], Json], argument: T, folder: "UPath") -> None:

@@ -19,7 +19,7 @@ from marin.overrides.tensorstore import kvstore_of
 _FIELD = "input_ids"
 _SIZES = "bytes.npy"
 _CHUNK, _CHUNKS_PER_FILE = 1 << 15, 1 << 9
-_READ_CACHE_BYTES = 200_000_000
+_READ_CACHE_BYTES, _BROWSING_CACHE_BYTES = 200_000_000, 32_000_000
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,14 @@ def _write_array(folder: UPath, values: np.ndarray) -> None:
 
 
 @functools.cache
-def _context() -> ts.Context:
-    return ts.Context({"cache_pool": {"total_bytes_limit": _READ_CACHE_BYTES}})
+def _context(cache_bytes: int) -> ts.Context:
+    return ts.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
 
 
-def _open_array(folder: UPath) -> "ts.Future[ts.TensorStore]":
+def _open_array(folder: UPath, cache_bytes: int = _READ_CACHE_BYTES) -> "ts.Future[ts.TensorStore]":
     # A committed cache never changes, so what has been read need not be checked again.
     spec = {"driver": "zarr3", "kvstore": kvstore_of(folder), "recheck_cached_data": "open"}
-    return ts.open(spec, read=True, context=_context())
+    return ts.open(spec, read=True, context=_context(cache_bytes))
 
 
 def open_tokens(folder: UPath) -> "ts.Future[ts.TensorStore]":
@@ -87,8 +87,29 @@ def open_tokens(folder: UPath) -> "ts.Future[ts.TensorStore]":
     return _open_array(folder / _FIELD / "data")
 
 
-def read_offsets(folder: UPath) -> np.ndarray:
-    return np.concatenate([[0], _open_array(folder / _FIELD / "offsets").result().read().result()[1:]])
+def read_offsets(folder: UPath, cache_bytes: int = _READ_CACHE_BYTES) -> np.ndarray:
+    return np.concatenate([[0], _open_array(folder / _FIELD / "offsets", cache_bytes).result().read().result()[1:]])
+
+
+class CacheReader:
+    """Single documents of a cache, with the fields of `TokenDocuments`. It reads little, and keeps little."""
+
+    def __init__(self, folder: UPath) -> None:
+        self._folder = folder
+        self.offsets = read_offsets(folder, _BROWSING_CACHE_BYTES)
+
+    @property
+    def bytes(self) -> np.ndarray:
+        return read_array(self._folder / _SIZES)
+
+    def ids(self, row: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """A document's tokens, or a slice of them."""
+        wanted = range(*self.offsets[row : row + 2].tolist())[start:stop]
+        return self._tokens[wanted.start : max(wanted.stop, wanted.start)].read().result()
+
+    @functools.cached_property
+    def _tokens(self) -> ts.TensorStore:
+        return _open_array(self._folder / _FIELD / "data", _BROWSING_CACHE_BYTES).result()
 
 
 def read_cache(folder: UPath) -> TokenDocuments:

@@ -23,7 +23,7 @@ from marin.data.tasks.template import Template
 from marin.errors import MarinError
 from marin.executor.planning.corrections import corrected
 
-_ITEMS, _PROMPTS = "items.jsonl", "prompts.jsonl"
+_ITEMS, PROMPTS_FILE = "items.jsonl", "prompts.jsonl"
 # These are stored only where they are set, so a task that does not use them has the same files in every release.
 _OPTIONAL = ("passage", "heading", "lettered", "also_right", "characters", "references", "record", "turns")
 SHOWN_CHARACTERS = 4000
@@ -120,7 +120,7 @@ def write_prompts(config: PromptsConfig, ctx: Context) -> None:
         alone = [_to_write(item, [], shape, config) for item in items]
         solved = [(prompt.shared, prompt.continuations[0], prompt.references) for prompt in alone]
         check_references(solved, config.writing, config.judging, config.items.label, ctx.warn)
-    with (ctx.output / _PROMPTS).open("wb") as file:
+    with (ctx.output / PROMPTS_FILE).open("wb") as file:
         for item in items:
             if config.writing:
                 prompt = _to_write(item, examples.before(item), shape, config)
@@ -134,7 +134,7 @@ def write_prompts(config: PromptsConfig, ctx: Context) -> None:
 
 
 def read_prompts(result: Input) -> Iterator[Prompt]:
-    with (result.path / _PROMPTS).open("rb") as file:
+    with (result.path / PROMPTS_FILE).open("rb") as file:
         yield from (Prompt(**json.loads(line)) for line in file)
 
 

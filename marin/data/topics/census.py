@@ -11,7 +11,7 @@ from marin.data.topics.cells import lowest_hashes, read_cell_samples, read_topic
 from marin.executor.upkeep.named import Prefix, Result, result_file
 
 MAIN_SOURCES = 5
-_COMPOSITION = "composition.json"
+COMPOSITION_FILE = "composition.json"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def read_composition(result: Result, *, prefix: Prefix = None) -> Json:
     their main `sources`, and a cell has `samples` of its text.
     `methods` describes how topics and quality were decided.
     """
-    return read_json(result_file(result, _COMPOSITION, prefix))
+    return read_json(result_file(result, COMPOSITION_FILE, prefix))
 
 
 def count_corpus(config: CompositionConfig, ctx: Context) -> None:
@@ -80,7 +80,7 @@ def count_corpus(config: CompositionConfig, ctx: Context) -> None:
         "quality": [{"quality": i + 1, **count(cells[i::QUALITY_LEVELS])} for i in range(QUALITY_LEVELS)],
         "cells": [cell_row(cell) for cell in cells],
     }
-    write_json(ctx.output / _COMPOSITION, table)
+    write_json(ctx.output / COMPOSITION_FILE, table)
 
 
 def composition(name: str, corpus: Corpus) -> ExecutorStep:

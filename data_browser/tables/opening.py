@@ -1,0 +1,232 @@
+"""Which results hold documents, and the tables of each."""
+
+import contextlib
+import functools
+import re
+import threading
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cachetools
+from upath import UPath
+
+from data_browser.store import UNREADABLE, ConfinedStore, NotFound
+from data_browser.tables import conversations
+from data_browser.tables.conversations import ExampleTable, LineTable, ListTable, SampleTable
+from data_browser.tables.sources import ShardTable, SourceTable, attempt_of, confined, input_of
+from data_browser.tables.stages import STAGE_OF_CONFIG, config_name, stages_around
+from data_browser.tables.table import Address, Collection, Document, Layout, Table
+from marin import Input
+from marin.data import read_composition
+from marin.data.curation.fates import FATES
+from marin.data.stored.shards import STATS
+from marin.data.tasks.step import PROMPTS_FILE
+from marin.data.tokens.tokenizer import TOKENIZER, load_tokenizer
+from marin.data.topics.cells import read_topics
+from marin.data.topics.census import COMPOSITION_FILE
+from marin.evaluate import read_samples
+from marin.evaluate.answers.stored import TEXTS_FILE
+from marin.evaluate.samples import SAMPLES_FILE
+from marin.executor import Attempt
+from marin.executor.config.encoding import child_path
+from marin.posttrain.examples import HELD_OUT, TRAIN, read_examples
+from marin.posttrain.reinforcement.rollouts import ROLLOUTS_FILE
+from marin.train.run_records import FEED
+
+type Opener = Callable[[ConfinedStore, Attempt], Collection]
+
+_ROLLOUTS = f"{FEED}/{ROLLOUTS_FILE}"
+_PAIR = re.compile(r"model(\d+)-(.+)")
+_EXAMPLES_IN_MEMORY = 16_000_000
+_opened: cachetools.LRUCache = cachetools.LRUCache(8)
+_opening = threading.Lock()
+
+
+def opener_of(attempt: Attempt) -> Opener | None:
+    """What opens a result's tables, or None if it has no documents. This reads only the attempt's own records."""
+    if attempt.end is None or attempt.status != "done":
+        return None
+    if _ROLLOUTS in attempt.end.files:
+        return _rollouts
+    opener, sign = _OPENERS.get(config_name(attempt), (None, ""))
+    return opener if not sign or any(re.fullmatch(sign, name) for name in attempt.end.files) else None
+
+
+def open_collection(store: ConfinedStore, attempt: Attempt) -> Collection:
+    """A result's tables. They are kept between visits, and with them what has been learned about their shards."""
+    opener = opener_of(attempt)
+    if opener is None:
+        raise NotFound(f"{attempt.entry.name} stores no documents or conversations. Its files are on its step's page.")
+    used = [attempt]
+    if opener is _source:  # its table gains columns as the later steps finish
+        stages = stages_around(store, attempt)
+        used, opener = list(stages.values()), functools.partial(_source, stages=stages)
+    key = (attempt.url, *((each.url, each.start.token, each.gone) for each in used))
+    with _opening:
+        found = _opened.get(key)
+    opened = found or opener(store, attempt)
+    with _opening:
+        return _opened.setdefault(key, opened)
+
+
+def _address(attempt: Attempt, source: str = "") -> Address:
+    return Address(attempt.entry.name, attempt.entry.key, source)
+
+
+def _layout_of_source(is_screened: bool, topics: list[str]) -> Layout:
+    columns = ("topic", "quality") * bool(topics) + ("length",) + ("fate",) * is_screened
+    return Layout("document", columns, FATES if is_screened else (), topics)
+
+
+def _source(store: ConfinedStore, attempt: Attempt, stages: Mapping[str, Attempt] | None = None) -> Collection:
+    table = _source_table(store, attempt, stages or stages_around(store, attempt))
+    topics = []
+    if "sort" in table.stages:
+        with contextlib.suppress(*UNREADABLE):  # the documents can be read without them
+            topics = read_topics(input_of(store, table.stages["sort"].start.inputs["topics"]))["names"]
+    return Collection(_layout_of_source("screen" in table.stages, topics), {"": lambda: table})
+
+
+def _source_table(store: ConfinedStore, attempt: Attempt, stages: Mapping[str, Attempt]) -> SourceTable:
+    """The documents as they were read. Where those are gone, or came from elsewhere, the first that are still there."""
+    present = {stage: each for stage, each in stages.items() if not each.gone}
+    if "read" in present and ("screen" in present or "curate" not in present):
+        documents = store.output_of(present["read"])
+        if "screen" not in present:
+            present.pop("tokenize", None)
+    elif "curate" in present:
+        documents = store.output_of(present["curate"])
+        present.pop("screen", None)
+    else:
+        ref = attempt.start.inputs.get("documents", {})
+        documents = input_of(store, ref) if "step" in ref else store.output_of(attempt)
+    if "tokenize" not in present:
+        present.pop("sort", None)
+
+    @functools.lru_cache(maxsize=8)
+    def table_of(name: str, key: str, number: int, digest: str) -> SourceTable:
+        read = attempt_of(store, {"step": name, "key": key, "attempt": number, "digest": digest})
+        store.output_of(read)  # says so if it was collected, since the curated documents have other numbers
+        found = stages_around(store, read, near=stages["screen"].entry.name)
+        return _source_table(store, found.get("screen", read), found)
+
+    def other_source(_: str, ref: Mapping) -> SourceTable:
+        return table_of(ref["step"], ref["key"], ref["attempt"], ref["digest"])
+
+    return SourceTable(store, _address(attempt), documents, present, other_source)
+
+
+def _corpus(store: ConfinedStore, attempt: Attempt) -> Collection:
+    corpus, inputs = read_composition(store.output_of(attempt)), attempt.start.inputs
+
+    def source(name: str) -> Table:
+        read, screen, sort = (inputs[child_path(field, name)] for field in ("read", "removals", "cells"))
+        stages = {"screen": attempt_of(store, screen), "sort": attempt_of(store, sort)}
+        stages["tokenize"] = attempt_of(store, stages["sort"].start.inputs["tokens"])
+        return SourceTable(store, _address(attempt, name), input_of(store, read), stages, other_source)
+
+    def other_source(name: str, _: Mapping) -> SourceTable:
+        return typing.cast(SourceTable, collection.open(name))
+
+    totals = {row["name"]: row["read"] for row in corpus["sources"]}
+    layout = _layout_of_source(True, [row["name"] for row in corpus["topics"]])
+    collection = Collection(layout, {name: functools.partial(source, name) for name in totals}, totals)
+    return collection
+
+
+def _sets(store: ConfinedStore, attempt: Attempt) -> Collection:
+    result, files = store.output_of(attempt), attempt.output.manifest
+    names = [file.removesuffix(f"/{STATS}") for file in files if file.endswith(f"/{STATS}")]
+    openers = {name: functools.partial(ShardTable, store, _address(attempt, name), result / name) for name in names}
+    return Collection(Layout("document"), openers)
+
+
+def _noun(attempt: Attempt) -> str:
+    return conversations.NOUNS[attempt.start.identity["config"]["kind"]]
+
+
+def _samples(store: ConfinedStore, attempt: Attempt) -> Collection:
+    table = SampleTable(store, _address(attempt), store.output_of(attempt))
+    return Collection(Layout(_noun(attempt)), {"": lambda: table})
+
+
+def _examples(store: ConfinedStore, attempt: Attempt) -> Collection:
+    result, tokenizer = store.output_of(attempt), input_of(store, attempt.start.inputs["tokenizer"])
+    for part in result.parts.values():
+        confined(store, part)
+    examples, decoder = read_examples(result, in_memory_bytes=_EXAMPLES_IN_MEMORY), load_tokenizer(tokenizer)
+    openers = {
+        name: functools.partial(ExampleTable, _address(attempt, name), split, decoder, str(tokenizer.path / TOKENIZER))
+        for name, split in ((TRAIN, examples.train), (HELD_OUT, examples.held_out))
+    }
+    return Collection(Layout(_noun(attempt), ("tokens", "length")), openers)
+
+
+def _lines(
+    store: ConfinedStore,
+    attempt: Attempt,
+    layout: Layout,
+    document: Callable[[dict[str, Any]], Document],
+    files_of: Callable[[Input], Mapping[str, list[UPath]]],
+) -> Collection:
+    def table(name: str, files: list[UPath]) -> Table:
+        return LineTable(_address(attempt, name), [confined(store, file) for file in files], document)
+
+    named = files_of(store.output_of(attempt))
+    return Collection(layout, {name: functools.partial(table, name, files) for name, files in named.items()})
+
+
+def _rollouts(store: ConfinedStore, attempt: Attempt) -> Collection:
+    layout, document = conversations.ROLLOUTS, conversations.rollout_document
+    return _lines(store, attempt, layout, document, lambda result: {"": [result.path / _ROLLOUTS]})
+
+
+def _prompts(store: ConfinedStore, attempt: Attempt) -> Collection:
+    document = conversations.prompt_document
+    return _lines(store, attempt, Layout("prompt"), document, lambda result: {"": [result.path / PROMPTS_FILE]})
+
+
+def _pair_label(attempt: Attempt, pair: str) -> str:
+    """`model2-gsm8k` with the model's own label."""
+    number, task = _PAIR.findall(pair)[0]
+    return f"{attempt.start.identity['config']['subjects'][int(number) - 1]['label']} on {task}"
+
+
+def _answers(store: ConfinedStore, attempt: Attempt) -> Collection:
+    def files_of(result: Input) -> dict[str, list[UPath]]:
+        files = [result.path / name for name in attempt.output.manifest if name.startswith("answers/")]
+        return {_pair_label(attempt, file.stem): [file] for file in files}
+
+    return _lines(store, attempt, conversations.ANSWERS, conversations.answer_document, files_of)
+
+
+def _written(store: ConfinedStore, attempt: Attempt) -> Collection:
+    def files_of(result: Input) -> dict[str, list[UPath]]:
+        named: dict[str, list[UPath]] = {}
+        for name, folder in sorted(result.parts.items(), key=lambda part: len(part[0])):  # so 10 comes after 9
+            pair, _, number = name.rpartition(".")
+            if number.isdigit():
+                named.setdefault(_pair_label(attempt, pair), []).append(folder / TEXTS_FILE)
+        return named
+
+    return _lines(store, attempt, Layout("item"), conversations.written_document, files_of)
+
+
+def _completions(store: ConfinedStore, attempt: Attempt) -> Collection:
+    documents = list(map(conversations.completion_document, read_samples(store.output_of(attempt))))
+    return Collection(Layout("sample"), {"": lambda: ListTable(_address(attempt), documents)})
+
+
+# By the class of a step's config. A user's class may have the same name, so the result must have a file that fits too.
+_OPENERS: dict[str, tuple[Opener, str]] = {
+    **dict.fromkeys(STAGE_OF_CONFIG, (_source, STATS)),
+    **dict.fromkeys(("HoldOutConfig", "HalvesConfig"), (_sets, f".+/{STATS}")),
+    "CompositionConfig": (_corpus, COMPOSITION_FILE),
+    "ReadSamplesConfig": (_samples, STATS),
+    "TokenizeSamplesConfig": (_examples, STATS),
+    "PromptsConfig": (_prompts, PROMPTS_FILE),
+    "EvaluateConfig": (_answers, "answers/.+"),
+    "AnswersConfig": (_written, ""),
+    "SampleConfig": (_completions, SAMPLES_FILE),
+}
