@@ -9,8 +9,12 @@ from marin.train import Run
 
 MOST_POINTS = 400
 PALETTE = [*SHADES, GREY]
-AXES = {"tokens": ("Tokens", "~s"), "flops": ("Training FLOPs", "~e"), "progress": ("Share of the run", "~%")}
-_OTHER_AXES = {"position": ("Tokens of context, up to", "~s")}
+_AXES = {
+    "tokens": ("Tokens", "~s"),
+    "flops": ("Training FLOPs", "~e"),
+    "progress": ("Share of the run", "~%"),
+    "position": ("Tokens of context, up to", "~s"),
+}
 _BLOWN_UP = 1.25  # times the loss of an untrained model
 _EVENT_COLORS = {"Restart": RED, "Fork": GREEN}
 
@@ -24,7 +28,7 @@ def lines_chart(lines: Mapping[str, Line], measure: str, y_title: str, *, log_x:
         for x, y in _thinned(line)
         if math.isfinite(y) and (x > 0 or not log_x)
     ]
-    x_title, number_format = (AXES | _OTHER_AXES)[measure]
+    x_title, number_format = _AXES[measure]
     axis: Spec = {"tickCount": 4, "labelOverlap": True, "labelSeparation": 8, "labelFlush": False}
     axis["labelExpr"] = f"replace(replace(format(datum.value, '{number_format}'), 'G', 'B'), '+', '')"
     positions = [x for line in lines.values() for x, _ in (*line[:1], *line[-1:]) if x > 0]
@@ -52,14 +56,15 @@ def lines_chart(lines: Mapping[str, Line], measure: str, y_title: str, *, log_x:
     return {"config": THEME, "height": 260, "data": {"values": rows}, "mark": mark, "encoding": encoding}
 
 
-def runs_chart(runs: Mapping[str, Run], axis: str, *, held_out: bool) -> Spec:
+def runs_chart(runs: Mapping[str, Run], axis: str) -> Spec:
+    """The held-out loss of several runs, against "flops" or "progress"."""
     lines = {}
     for name, run in runs.items():
-        per_token = {"tokens": 1.0, "flops": float(run.flops_per_token), "progress": 1 / run.total_tokens}[axis]
-        lines[name] = [(row.tokens * per_token, row.loss) for row in (run.evaluations if held_out else run.metrics)]
-    chart = lines_chart(lines, axis, "Held-out loss" if held_out else "Training loss", log_x=axis != "progress")
+        per_token = float(run.flops_per_token) if axis == "flops" else 1 / run.total_tokens
+        lines[name] = [(row.tokens * per_token, row.loss) for row in run.evaluations]
+    chart = lines_chart(lines, axis, "Held-out loss", log_x=axis == "flops")
     # A run that blows up is cut off at the top, or it would flatten all the others.
-    ceiling = _BLOWN_UP * max((run.metrics[0].loss for run in runs.values() if run.metrics), default=math.inf)
+    ceiling = _BLOWN_UP * math.log(max(run.config.get("model.vocab_size") or math.inf for run in runs.values()))
     losses = [row["y"] for row in chart["data"]["values"]]
     if losses and min(losses) < ceiling < max(losses):
         chart["encoding"]["y"]["scale"]["domainMax"] = ceiling

@@ -19,7 +19,11 @@ def add_parsers(subparsers: argparse._SubParsersAction) -> None:
 
     parser = add_command(subparsers, "publish", publish)
     parser.add_argument("out", metavar="OUT", help="a folder or a bucket's URL: empty, or published to before")
-    parser.add_argument("--samples", action="store_true", help="include sample documents of the corpus")
+    parser.add_argument(
+        "--samples",
+        action="store_true",
+        help="include text: sample documents, the batches behind spikes, and what reports quote",
+    )
     parser.add_argument("--logs", action="store_true", help="include logs, error messages and host names")
 
 
@@ -38,7 +42,7 @@ def browse(arguments: argparse.Namespace) -> int:
 
 
 def publish(arguments: argparse.Namespace) -> int:
-    """Write a store's experiments, voyages, comparisons, steps and data composition as a static site."""
+    """Write a store's experiments, runs, reports, scores, steps and data composition as a static site."""
     from data_browser.publishing import publish_site
     from data_browser.store import ConfinedStore
     from data_browser.visit import Audience

@@ -14,15 +14,20 @@ from typing import Any
 
 import jinja2
 
+from data_browser.curves import curves
 from data_browser.findings import findings
+from data_browser.privacy import without_machine_paths
 from data_browser.states import StepState, title_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
+from data_browser.views.batch import batch
 from data_browser.views.corpus import CORPUS_VIEWS
 from data_browser.views.experiments import experiment, experiments
 from data_browser.views.files import files
+from data_browser.views.overlay import overlay
+from data_browser.views.results import report, scores
 from data_browser.views.step import step
 from data_browser.views.trials import comparison, sweep
-from data_browser.views.voyage import overlay, voyage
+from data_browser.views.voyage import voyage
 from data_browser.visit import Shown, Visit
 from marin.basics.formatting import byte_size, duration, plural, quantity
 from marin.executor import Launch
@@ -36,12 +41,16 @@ VIEWS: dict[str, Callable[[Visit], Shown]] = {
     "experiment": experiment,
     "voyage": voyage,
     "overlay": overlay,
+    "batch": batch,
+    "scores": scores,
     "comparison": comparison,
     "sweep": sweep,
     "step": step,
     "files": files,
     **CORPUS_VIEWS,
 }
+# These give their whole text themselves, without a template. `curves` is a script, and `report` a page.
+DOCUMENTS: dict[str, Callable[[Visit], str]] = {"curves": curves, "report": report}
 
 # No inline script or style, no eval, and nothing from another host.
 POLICY = (
@@ -63,6 +72,8 @@ _BUNDLE = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript
 def render(view: str, visit: Visit) -> tuple[int, bytes]:
     """The HTTP status and the page. What cannot be shown becomes a page that says why."""
     try:
+        if view in DOCUMENTS:
+            return 200, _for_audience(DOCUMENTS[view](visit), visit)
         if view not in VIEWS:
             raise NotFound(f"There is no page named {view!r}.")
         return 200, _fill(view, visit, VIEWS[view](visit))
@@ -71,6 +82,14 @@ def render(view: str, visit: Visit) -> tuple[int, bytes]:
     except (*UNREADABLE, jinja2.UndefinedError) as error:
         status, title, message = 500, "This cannot be read", why_unreadable(error)
     return status, _fill("problem", visit, {"title": title, "message": message})
+
+
+def suffix_of_view(view: str) -> str:
+    return "js" if view == "curves" else "html"
+
+
+def media_type_of(suffix: str) -> str:
+    return _TYPE_OF_SUFFIX.get(suffix, "text/html; charset=utf-8")
 
 
 @functools.cache
@@ -89,16 +108,19 @@ def compile_templates() -> None:
 
 def _fill(view: str, visit: Visit, shown: Shown) -> bytes:
     def step_link(state: StepState, launch: Launch) -> str | None:
-        if state.key and state.state not in ("waiting", "blocked", "not run"):
+        if state.key and state.run:
             return visit.link("step", name=state.stored_as, key=state.key)
         return visit.link("step", name=state.name, launch=launch.id)
 
     common = {"view": view, "visit": visit, "audience": visit.audience, "link": visit.link, "step_link": step_link}
     common["findings"] = functools.partial(findings, visit)
     defaults = {"launch": None, "live": False, "now": time.time(), "policy": POLICY}
-    page = _environment().get_template(f"{view}.html").render(defaults | common | shown)
+    return _for_audience(_environment().get_template(f"{view}.html").render(defaults | common | shown), visit)
+
+
+def _for_audience(page: str, visit: Visit) -> bytes:
     if visit.audience.published:
-        page = _without_prefix(page, visit.store.prefix)
+        page = without_machine_paths(_without_prefix(page, visit.store.prefix), visit.store)
     return page.encode(errors="replace")  # files that are not UTF-8 arrive with lone surrogates
 
 
@@ -116,6 +138,7 @@ def _environment() -> jinja2.Environment:
         "bytes": byte_size,
         "cost": _cost,
         "duration": duration,
+        "json": json.dumps,
         "launch_title": title_of,
         "moment": lambda seconds: datetime.datetime.fromtimestamp(seconds, datetime.UTC),
         "percent": lambda share: f"{math.floor(share * 100 + 1e-6)}%",

@@ -9,7 +9,7 @@ from collections import deque
 
 from starlette.datastructures import QueryParams
 
-from data_browser.pages import MEDIA_TYPES, read_asset, render
+from data_browser.pages import MEDIA_TYPES, media_type_of, read_asset, render, suffix_of_view
 from data_browser.states import LaunchState
 from data_browser.store import ConfinedStore
 from data_browser.visit import Audience, Visit
@@ -20,7 +20,7 @@ from marin.executor.store.storage import is_local, to_path
 INDEX = "index.html"
 RECORD = "marin-site.json"  # the files of the last publication, and so the only ones that the next may delete
 _UNPUBLISHED_VIEWS = ("files", "raw")
-_OWN_FILE = re.compile(r"[\w-]+\.html")
+_OWN_FILE = re.compile(r"[\w-]+\.(html|js)")
 
 
 def publish_site(store: ConfinedStore, out: str, audience: Audience) -> tuple[str, int]:
@@ -38,11 +38,13 @@ def publish_site(store: ConfinedStore, out: str, audience: Audience) -> tuple[st
         for name, media_type in MEDIA_TYPES.items():
             _write(target, f"static/{name}", read_asset(name), media_type)
         for names in ([name for name in pages if name != INDEX], [INDEX]):
-            target.storage.map(lambda name: _write(target, name, pages[name], "text/html; charset=utf-8"), names)
+            target.storage.map(
+                lambda name: _write(target, name, pages[name], media_type_of(name.rpartition(".")[2])), names
+            )
         target.storage.map(lambda name: target.storage.delete(f"{target.prefix}/{name}"), set(earlier) - set(pages))
     except OSError as error:
         raise MarinError(f"Cannot publish to {target.prefix}: {error}") from error
-    return f"{target.prefix}/{INDEX}", len(pages)
+    return f"{target.prefix}/{INDEX}", sum(name.endswith(".html") for name in pages)
 
 
 def _earlier_pages(target: Store) -> list[str]:
@@ -89,7 +91,7 @@ def _file_name(view: str, query: QueryParams) -> str:
         return f"{view}.html"
     words = re.findall(r"[a-z0-9]+", (query.get("name") or query.get("run") or "").lower())
     digest = hashlib.sha256(repr(sorted(query.multi_items())).encode()).hexdigest()[:12]
-    return f"{'-'.join([view, *words])[:80]}-{digest}.html"
+    return f"{'-'.join([view, *words])[:80]}-{digest}.{suffix_of_view(view)}"
 
 
 def _write(target: Store, name: str, data: bytes, media_type: str) -> None:

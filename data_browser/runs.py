@@ -2,15 +2,19 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
-from data_browser.states import FINISHED, LaunchState, StepState, entry_of
-from data_browser.store import ConfinedStore
+from data_browser.histories import History, history_of
+from data_browser.states import ACTIVE, FINISHED, TROUBLED, LaunchState, StepState, entry_of
+from data_browser.store import UNREADABLE, ConfinedStore, why_unreadable
 from marin import MarinError
 from marin.executor import Attempt, Launch
-from marin.train import Run, read_run
-from marin.train.run_records import RunRecord, checkpoint_steps
-from marin.train.runs import group_runs, run_name, run_of, wandb_url
+from marin.executor.upkeep.catalog import label_of
+from marin.train import Run
+from marin.train.run_records import RunRecord, checkpoint_steps, settings_of
+from marin.train.runs import LIVE_FILE, group_runs, run_name, wandb_url
 
+STOPPED = (*TROUBLED, "interrupted", "cancelled", "preempted")
 _JOINS = {
     "midtrain": ("Midtraining", "The mixture changes."),
     "fork": ("Fork", "This run left its parent."),
@@ -41,15 +45,16 @@ def runs_of(launch: Launch) -> dict[str, list[str]]:
     return dict(sorted(group_runs(parents).items(), key=lambda run: list(trained).index(run[1][0])))
 
 
-def main_run(launch: Launch) -> str:
-    """The largest of the runs that wait for a forecast, or else the largest of all."""
+def main_runs(launch: Launch) -> list[str]:
+    """The largest of the runs that wait for a forecast, or else the largest of all. A sweep has several."""
 
     def rank(steps: list[str]) -> tuple[bool, float]:
         described = [launch.steps[name] for name in steps]
         return any(step["after"] for step in described), sum(step["facts"].get("flops", 0) for step in described)
 
-    runs = runs_of(launch)
-    return max(runs, key=lambda name: rank(runs[name]))
+    ranks = {name: rank(steps) for name, steps in runs_of(launch).items()}
+    highest = max(ranks.values(), default=None)
+    return [name for name in ranks if ranks[name] == highest]
 
 
 class LaunchedRun:
@@ -60,7 +65,7 @@ class LaunchedRun:
         self.launch = state.launch
         self.phases = [state.steps[step] for step in runs_of(state.launch)[name]]
         self._entries = {step.name: entry_of(store, step) for step in self.phases if step.run}
-        self._store = store
+        self._store, self._steps = store, state.steps
 
     @property
     def started(self) -> bool:
@@ -76,18 +81,73 @@ class LaunchedRun:
         """The state of the first phase that has not finished, or else of the last."""
         return next((step.state for step in self.phases if step.state not in FINISHED), self.phases[-1].state)
 
-    def read(self) -> Run:
-        """The run's history. Raises `MarinError`, with the reason, if there is nothing to read."""
+    @property
+    def labels(self) -> list[str]:
+        """NAME:KEY for each phase whose key is known. Unlike the name, these mean this run after any later launch."""
+        return [label_of(self.name, step.key) for step in self.phases if step.key]
+
+    @functools.cached_property
+    def attempt(self) -> Attempt:
+        """The attempt that holds the run as far as it has come."""
         if (record := RunRecord.latest(self._store, self._entries[self.phase.name])) is None:
             raise MarinError(f"{self.phase.name} is not a training step, so it has no run to show.")
-        attempt = record.attempt
-        parts = [part.url for part in attempt.content.parts.values()] if attempt.status != "done" else []
-        for folder in (attempt.url, attempt.logs_url, *parts):
-            self._store.check_folder(folder)
-        if attempt.status == "done":
-            entry = attempt.entry
-            return _finished_run(entry.prefix, entry.name, entry.key, attempt.number, attempt.content.digest)
-        return run_of(self._store, attempt, self.phase.name)
+        return record.attempt
+
+    def history(self, *, whole: bool = True) -> History | str:
+        """The run's history, or why there is none to show. `whole` is as for `history_of`."""
+        if damaged := next((step for step in self.phases if step.state == "damaged"), None):
+            return f"{damaged.name} cannot be read. {damaged.error}"
+        if not self.started:
+            return f"{self.name} has not started."
+        if self.phase.state == "collected":
+            return f"The output of {self.phase.name} was collected. Run its experiment to rebuild it."
+        try:
+            if self._is_before_first_update():
+                training = self.phase.state in ACTIVE
+                return f"{self.name} {'is starting' if training else 'stopped before it reported an update'}."
+            return history_of(self._store, self.attempt, whole=whole)
+        except MarinError as error:
+            return str(error)
+        except UNREADABLE as error:
+            return f"{self.name} cannot be read. {why_unreadable(error)}"
+
+    def _is_before_first_update(self) -> bool:
+        attempt = self.attempt
+        if attempt.status == "done" or "start" in attempt.start.inputs or attempt.part_records():
+            return False
+        return self._store.storage.info(f"{attempt.logs_url}/{LIVE_FILE}") is None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its settings by dotted name, which are on record from its start."""
+        try:
+            return settings_of(self.attempt.start) if self.started else {}
+        except UNREADABLE:  # `history` says why
+            return {}
+
+    def size(self, run: Run | None) -> dict[str, float]:
+        """The whole run's active `params`, `tokens` and `flops`. Without its history, they are as declared."""
+        if run:
+            flops = float(run.total_tokens * run.flops_per_token)
+            return {"params": run.params, "tokens": run.total_tokens, "flops": flops}
+        facts = [self.launch.steps[step.name]["facts"] for step in self.phases]
+        sums = {name: sum(each.get(name, 0) for each in facts) for name in ("tokens", "flops")}
+        return {"params": facts[-1]["active_params"], **sums}
+
+    @property
+    def stopped(self) -> list[StepState]:
+        return [step for step in self.phases if step.state in STOPPED]
+
+    @property
+    def stoppers(self) -> list[StepState]:
+        """The steps that keep the run from going on: its own that has stopped, or else those that it waits for."""
+        if self.stopped:
+            return self.stopped
+        needed = {step.name for step in self.phases if step.state not in FINISHED}
+        for name, step in reversed(self.launch.steps.items()):
+            if name in needed:
+                needed.update(step["inputs"], step["after"])
+        return [step for name, step in self._steps.items() if name in needed and step.state in STOPPED]
 
     @functools.cached_property
     def attempts(self) -> list[Attempt]:
@@ -128,15 +188,6 @@ class LaunchedRun:
             points = checkpoint_steps(part for phase in self.phases for part in wanted.get(phase.name, []))
             events += [Event("Fork", step, other_run=other) for step in points if other != self.name]
         return sorted(events, key=lambda event: event.step)
-
-
-@functools.lru_cache(maxsize=16)
-def _finished_run(prefix: str, name: str, key: str, attempt: int, digest: str) -> Run:
-    """A finished run's history, cached because a live page is made every few seconds.
-
-    `digest` is only for the cache: a store that was deleted and built again may hold another run under the same key.
-    """
-    return read_run(ConfinedStore(prefix).resolve({"step": name, "key": key, "attempt": attempt}))
 
 
 def _restart(attempt: Attempt) -> Event:

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from data_browser.pages import MEDIA_TYPES, POLICY, compile_templates, read_asset, render
+from data_browser.pages import MEDIA_TYPES, POLICY, compile_templates, media_type_of, read_asset, render, suffix_of_view
 from data_browser.store import ConfinedStore, NotFound
 from data_browser.views.files import IMAGES, PAGES, stored_file, suffix_of
 from data_browser.visit import Audience, Visit
@@ -34,8 +34,11 @@ _STORED_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-sr
 def create_app(store: ConfinedStore, hosts: Sequence[str] = ()) -> Starlette:
     def page(request: Request) -> Response:
         view = request.path_params.get("view", "index")
-        status, html = render(view, Visit(store, request.query_params, Audience(), _locate))
-        return Response(html, status, _HEADERS, "text/html; charset=utf-8")
+        status, body = render(view, Visit(store, request.query_params, Audience(), _locate))
+        policy = {"Content-Security-Policy": _STORED_POLICY} if view == "report" and status == 200 else {}
+        return Response(
+            body, status, _HEADERS | policy, media_type_of(suffix_of_view(view) if status == 200 else "html")
+        )
 
     def asset(request: Request) -> Response:
         name = request.path_params["name"]

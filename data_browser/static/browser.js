@@ -7,6 +7,8 @@ const LETTER_PX = 7;
 const LEGEND_GAP_PX = 40;
 const SCROLLERS = ".scroll, pre";
 const CONTROLS = "a, button, summary, input, [tabindex]";
+// `ast` interprets Vega's expressions, and the styles are in browser.css: the policy allows no eval or inline style.
+const EMBEDDING = { ast: true, renderer: "svg", actions: false, defaultStyle: false };
 
 const main = document.querySelector("main");
 const connection = document.getElementById("connection");
@@ -45,15 +47,11 @@ async function drawChart(figure) {
   spec.autosize = { type: "fit-x", contains: "padding" };
   spec.config.font = getComputedStyle(figure).fontFamily;
   spec.config.legend.columns = width < NARROW_PX ? 2 : 4;
-  const chosen = publishedChoice();
-  if (chosen) spec.data.values = spec.data.values.filter((row) => chosen.includes(row.series));
   if (spec.data) fitLegend(spec, width);
-  // `ast` interprets Vega's expressions, and the styles are in browser.css: the policy allows no eval or inline style.
-  const options = { ast: true, renderer: "svg", actions: false, defaultStyle: false, mode: "vega-lite" };
   try {
     await loadVega();
     chart.view?.finalize();
-    chart.view = await window.vegaEmbed(figure, spec, { ...options, tooltip: { disableDefaultStyle: true } });
+    chart.view = await window.vegaEmbed(figure, spec, { ...EMBEDDING, mode: "vega-lite", tooltip: { disableDefaultStyle: true } });
   } catch (error) {
     figure.textContent = `This chart could not be drawn: ${error.message}`;
   }
@@ -66,21 +64,21 @@ function drawCharts() {
       charts.delete(figure);
     }
   }
-  return Promise.all([...main.querySelectorAll(".chart")].map(drawChart));
+  return Promise.all([...main.querySelectorAll(".chart[data-spec]")].map(drawChart));
 }
 
-// A published page has every run, and no server to leave out those that were not chosen.
-function publishedChoice() {
+// Settings live in the page's address, so that a link shares them. An empty value takes one out.
+const setting = (name) => new URLSearchParams(location.search).get(name) ?? "";
+
+function remember(values) {
   const query = new URLSearchParams(location.search);
-  return document.querySelector("#overlay[data-published]") && query.has("chosen") ? query.getAll("run") : null;
-}
-
-function showPublishedChoice() {
-  const chosen = publishedChoice();
-  if (!chosen) return;
-  for (const box of main.querySelectorAll("[name=run]")) box.checked = chosen.includes(box.value);
-  for (const row of main.querySelectorAll("[data-run]")) row.hidden = !chosen.includes(row.dataset.run);
-  for (const axis of main.querySelectorAll("#choices a")) axis.search = location.search;
+  for (const [name, value] of Object.entries(values)) {
+    query.delete(name);
+    for (const each of [value ?? []].flat()) query.append(name, each);
+  }
+  query.sort();
+  const search = `?${String(query).replaceAll("%2F", "/").replaceAll("%3A", ":")}`;
+  if (search !== location.search) history.replaceState(null, "", search + location.hash);
 }
 
 function prepare(part) {
@@ -129,14 +127,16 @@ function isInUse(part) {
   return [...part.querySelectorAll("input")].some(edited) || (!selection.isCollapsed && part.contains(selection.anchorNode));
 }
 
+// A part with `data-keep` is left to its own script. Other scripts hear of each part that is "arriving".
 function update(freshMain) {
   const parts = [...freshMain.children];
   const find = (id) => [...main.children].find((part) => part.id === id);
   for (const old of [...main.children]) if (!parts.some((part) => part.id === old.id)) old.remove();
   parts.forEach((fresh, index) => {
     const old = find(fresh.id);
-    if (old && (sources.get(old) === fresh.outerHTML || isInUse(old))) return;
+    if (old && ("keep" in old.dataset || sources.get(old) === fresh.outerHTML || isInUse(old))) return;
     prepare(fresh);
+    dispatchEvent(new CustomEvent("arriving", { detail: fresh }));
     if (old) replacePart(old, fresh);
     else main.insertBefore(fresh, main.children[index] ?? null);
   });
@@ -155,6 +155,7 @@ async function refresh() {
     if (!response.ok) throw new Error(response.statusText);
     update(new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main"));
     say("Live", "running");
+    dispatchEvent(new Event("refreshed"));
     await drawCharts();
   } catch {
     say("Not updating. Trying again…", "failed");
@@ -194,6 +195,5 @@ addEventListener("resize", drawCharts);
 
 for (const part of main.children) prepare(part);
 showEnds(main);
-showPublishedChoice();
 drawCharts();
 follow();

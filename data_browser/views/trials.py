@@ -2,6 +2,7 @@
 
 from data_browser.charts import runs_chart, with_tooltips
 from data_browser.findings import FINDINGS, downloads
+from data_browser.histories import history_of
 from data_browser.store import UNREADABLE, NotFound
 from data_browser.visit import Shown, Visit
 from marin.executor import Attempt
@@ -10,7 +11,7 @@ from marin.scaling import read_comparison
 from marin.scaling.trials.charts import losses_chart, sweep_chart, worth_chart
 from marin.scaling.trials.comparison import HEADINGS
 from marin.scaling.trials.sweeps import read_sweep
-from marin.train import Run, read_run
+from marin.train import Run
 
 
 def comparison(visit: Visit) -> Shown:
@@ -35,7 +36,7 @@ def sweep(visit: Visit) -> Shown:
         "best": next(point for point in found.points if point.value == found.best),
         "steps": steps,
         "chart": with_tooltips(sweep_chart(found)),
-        "curves": runs_chart(runs, "progress", held_out=True) if runs else None,
+        "curves": runs_chart(runs, "progress") if runs else None,
     }
 
 
@@ -55,6 +56,8 @@ def _origin(visit: Visit, attempt: Attempt) -> Shown:
 
 def _run(visit: Visit, ref: dict) -> Run | None:
     try:
-        return read_run(visit.store.resolve(ref))
+        return history_of(
+            visit.store, visit.store.entry(ref["step"], ref["key"]).attempt(ref["attempt"]), whole=False
+        ).run
     except UNREADABLE:  # it was collected, and the sweep's own record still stands
         return None

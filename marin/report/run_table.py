@@ -30,12 +30,18 @@ _LATEX_MARKS = {
 }
 
 
+def differing_settings(configs: Rows) -> list[str]:
+    """The settings that are not the same in all of these configs, with those of one group together."""
+    settings = _columns_of(configs)
+    differing = [name for name in settings if len({repr(config.get(name)) for config in configs}) > 1]
+    groups = list(dict.fromkeys(name.partition(".")[0] for name in settings))
+    return sorted(differing, key=lambda name: groups.index(name.partition(".")[0]))
+
+
 def telling_columns(runs: Sequence[Run]) -> list[str]:
     """The default columns: the name and state, the settings in which the runs differ, and then sizes and losses."""
-    settings = _columns_of([run.config for run in runs])
-    differing = [name for name in settings if len({repr(run.config.get(name)) for run in runs}) > 1]
-    groups = list(dict.fromkeys(name.partition(".")[0] for name in settings))
-    differing.sort(key=lambda name: groups.index(name.partition(".")[0]))
+    configs = [run.config for run in runs]
+    settings, differing = _columns_of(configs), differing_settings(configs)
     states = {run.state for run in runs}
     unneeded = {name for name, state in _IF_STOPPED_SHORT.items() if state not in states}
     figures = [name for name in _columns_of([run.row() for run in runs]) if name not in {*settings, *unneeded}]

@@ -60,6 +60,11 @@ class MetricColumns(Sequence[Metric]):
             return array.astype(np.int64).tolist()
         return np.where(np.isfinite(array), array, None).tolist()  # type: ignore[call-overload]
 
+    def medians(self) -> dict[str, float]:
+        """Of each figure that any of these updates has."""
+        known = {name: array[np.isfinite(array)] for name, array in self.arrays.items()}
+        return {name: float(np.median(array)) for name, array in known.items() if len(array)}
+
     def _array(self, name: str) -> np.ndarray:
         return self.arrays[name] if name in self.arrays else np.full(len(self), math.nan)
 

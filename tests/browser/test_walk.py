@@ -1,5 +1,6 @@
 """Every view, in headless Chromium, on the store of a real smoke run. `tab` fails a test on any console error."""
 
+import html
 import json
 import re
 import subprocess
@@ -11,6 +12,7 @@ from playwright.sync_api import expect
 
 from marin.cli import main
 from marin.data import read_composition
+from marin.evaluate import read_samples, read_scores
 from marin.report import read_report
 from marin.train import read_run
 from tests.browser import replay
@@ -18,6 +20,7 @@ from tests.browser.outputs import HOSTILE, launch, writing
 from tests.browser.serving import serving
 
 pytestmark = pytest.mark.slow
+VOYAGE_CHARTS = 12
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +46,48 @@ def drawn(tab, count):
     expect(tab.locator(".chart svg")).to_have_count(count)
 
 
+def is_dark(tab):
+    background = tab.evaluate("getComputedStyle(document.body).backgroundColor")
+    return max(map(int, re.findall(r"\d+", background))) < 50
+
+
+def quotations(smoke):
+    """Text that the report quotes: documents of the corpus, and what the model wrote."""
+    cells = read_composition("smoke/composition", prefix=smoke.prefix)["cells"]
+    texts = [sample["text"] for cell in cells for sample in cell["samples"]]
+    texts += [sample.completion for sample in read_samples("smoke/samples", prefix=smoke.prefix)]
+    return [text[:60] for text in texts if len(text) > 30 and text[:60].isprintable()]
+
+
+def test_the_front_page_and_the_scores_agree_with_the_report(voyage):
+    report = read_report(output(voyage, "smoke/report"))
+    assert f"Final loss {report['final_loss']:.4f} smoke/hero" in voyage.text()
+    assert f"Verdict {report['verdict']['status'].capitalize()} at the end" in voyage.text()
+    page = voyage.text("scores")
+    for model in read_scores(output(voyage, "smoke/evaluate")).values():
+        assert f"{model.bits_per_byte:.4f}" in page
+        assert [name for name, task in model.tasks.items() if f"{task.accuracy:.1%}" not in page] == []
+    assert voyage.request("/report?name=smoke/report")[1]["Content-Security-Policy"].startswith("sandbox")
+
+
+def test_a_point_of_a_curve_leads_to_the_text_that_marin_batch_prints(voyage, tab, capsys):
+    tab.goto(voyage.url("voyage"))
+    drawn(tab, VOYAGE_CHARTS)
+    tab.locator("[data-chart='train/grad_norm'] figure").click()
+    follow(tab, "Open this update's batch")
+    step = tab.locator("h1").inner_text().removeprefix("Update ")
+    assert main(["batch", "smoke/hero", step, "--json", "--prefix", voyage.store.prefix]) == 0
+    rows = json.loads(capsys.readouterr().out)["sequences"]
+    excerpts = [document["excerpt"] for row in rows[:16] for document in row["documents"]]
+    assert [text.strip() for text in tab.locator(".excerpt").all_text_contents()] == [
+        text.strip() for text in excerpts if text
+    ]
+    follow(tab, rows[0]["source"])
+    expect(tab.locator("#rows h2")).to_contain_text(
+        f"of {sum(row['source'] == rows[0]['source'] for row in rows)} from"
+    )
+
+
 def test_from_the_front_page_to_a_checkpoints_arrays(voyage, tab):
     tab.goto(voyage.url())
     follow(tab, "Graph")
@@ -61,7 +106,7 @@ def test_from_the_front_page_to_a_checkpoints_arrays(voyage, tab):
 def test_the_voyage_agrees_with_the_report_and_overlays_runs(voyage, tab):
     report = read_report(output(voyage, "smoke/report"))
     tab.goto(voyage.url("voyage"))
-    drawn(tab, 7)
+    drawn(tab, VOYAGE_CHARTS)
     expect(figure(tab, "Forecast loss")).to_have_text(f"{report['forecast']['loss']:.4f}")
     expect(figure(tab, "Final loss")).to_have_text(f"{report['final_loss']:.4f}")
     expect(figure(tab, "Verdict")).to_have_text(report["verdict"]["status"].capitalize())
@@ -71,9 +116,7 @@ def test_the_voyage_agrees_with_the_report_and_overlays_runs(voyage, tab):
 
     follow(tab, "Overlay any runs")
     tab.get_by_role("checkbox", name="smoke/rung2").uncheck()
-    with tab.expect_navigation():
-        tab.get_by_role("button", name="Overlay").click()
-    assert "run=smoke%2Frung1" in tab.url
+    assert "run=smoke/rung1:" in tab.url
     expect(tab.locator(".chart").first.locator(".mark-line path")).to_have_count(4)
 
 
@@ -123,7 +166,11 @@ def test_a_phone_in_the_dark_scrolls_only_downwards(voyage, tab):
     tab.emulate_media(color_scheme="dark")
     for url, charts in [
         (voyage.url("experiment", launch=voyage.store.last_launch().id), 0),
-        (voyage.url("voyage"), 7),
+        (voyage.url("voyage"), VOYAGE_CHARTS),
+        (voyage.url("overlay"), 11),
+        (voyage.url(), 0),
+        (voyage.url("scores"), 0),
+        (voyage.url("batch", name="smoke/hero/midtrain", step=1), 0),
         (voyage.url("step", name="smoke/hero/pretrain"), 0),
         (voyage.url("composition"), 3),
         (voyage.url("files", path=voyage.path("smoke/fit", "/ladder.csv"), split=1), 0),
@@ -131,8 +178,7 @@ def test_a_phone_in_the_dark_scrolls_only_downwards(voyage, tab):
         tab.goto(url)
         drawn(tab, charts)
         assert tab.evaluate("document.documentElement.scrollWidth") == 360, url
-    background = tab.evaluate("getComputedStyle(document.body).backgroundColor")
-    assert max(map(int, re.findall(r"\d+", background))) < 50
+        assert is_dark(tab), url
 
 
 def test_the_keyboard_reaches_a_step_of_the_graph(voyage, tab):
@@ -216,13 +262,27 @@ def test_the_published_site_works_without_a_server(smoke, tab, tmp_path):
     assert [name for name, page in pages.items() if str(smoke.prefix) in page or 'class="sample"' in page] == []
     assert [name for name, page in pages.items() if 'id="problem"' in page] == []
 
+    assert [text for text in quotations(smoke) for page in pages.values() if text in html.unescape(page)] == []
+
+    tab.emulate_media(color_scheme="dark")
     tab.goto(Path(tmp_path, "index.html").as_uri())
+    expect(tab.locator("#about")).to_contain_text("Small models, the rungs")
+    loss = f"{read_run('smoke/hero', prefix=smoke.prefix).final_loss:.4f}"
+    expect(figure(tab, "Final loss").first).to_have_text(loss)
+    follow(tab, "Report")
+    expect(tab.locator("dl")).to_contain_text(loss)
+    assert is_dark(tab)
+    assert tab.locator("svg > rect").first.evaluate("paper => getComputedStyle(paper).fill") == "none"
+    follow(tab, "\u2190 All experiments")
+    follow(tab, "Scores")
+    expect(tab.locator("table.scores").first).to_be_visible()
+    tab.go_back()
     follow(tab, "Voyage")
-    drawn(tab, 7)
+    drawn(tab, VOYAGE_CHARTS)
     follow(tab, "Overlay any runs")
     tab.get_by_role("checkbox", name="smoke/rung2").uncheck()
-    with tab.expect_navigation():
-        tab.get_by_role("button", name="Overlay").click()
+    tab.get_by_role("combobox", name="Axis").select_option("flops")
+    tab.reload()
     expect(tab.locator(".chart").first.locator(".mark-line path")).to_have_count(4)
     tab.get_by_role("link", name="Data").click()
     tab.locator(".heat td a").first.click()
@@ -232,3 +292,6 @@ def test_the_published_site_works_without_a_server(smoke, tab, tmp_path):
 def test_samples_are_published_when_asked_for(smoke, tmp_path):
     assert main(["publish", str(tmp_path), "--prefix", str(smoke.prefix), "--samples"]) == 0
     assert any('class="sample"' in path.read_text() for path in tmp_path.glob("slice-*.html"))
+    report = html.unescape(next(tmp_path.glob("report-*.html")).read_text())
+    assert quotations(smoke)
+    assert [text for text in quotations(smoke) if text not in report] == []
