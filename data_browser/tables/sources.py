@@ -49,7 +49,7 @@ def _once[T](read: Callable[..., T]) -> Callable[..., T]:
 
 def confined(store: ConfinedStore, path: UPath) -> UPath:
     """The file or folder, unless it or something in it leads out of the store. A stage's reader would follow links."""
-    store.check_folder(str(path), deep=True)
+    store.check_folder(str(path).rstrip("/"), deep=True)
     return path
 
 

@@ -16,19 +16,18 @@ from data_browser.views.corpus.links import document_link, label_of
 from data_browser.views.corpus.rows import counterparts_of, fate_of, figures_of, matches_in
 from data_browser.views.corpus.source import ROWS
 from data_browser.visit import Shown, Visit
-from marin.basics.formatting import plural
 
 CHARACTERS, TOKENS = 1_000_000, 10_000  # on a page. Links lead to the rest.
 _COUNTERPART_SECONDS = 3
 
 
-def document(visit: Visit) -> Shown:
+def one_document(visit: Visit) -> Shown:
     choices = choices_of(visit, result_named(visit))
     collection, layout = choices.collection, choices.collection.layout
     name, number = choices.query.sources[0], (visit.number("row") or 1) - 1
     table = collection.open(name)
     if number >= table.total:
-        raise NotFound(f"There is no {layout.noun} {number + 1:,}: the table has {plural(table.total, layout.noun)}.")
+        raise NotFound(f"There is no {layout.noun} {number + 1:,}: the table has {table.total:,}.")
     if visit.text("among") or not choices.given["source"]:  # it was opened from a table of all the sources
         query = dataclasses.replace(choices.query, sources=tuple(collection.names))
         choices = dataclasses.replace(choices, query=query, given=choices.given | {"source": ""})

@@ -54,7 +54,9 @@ def figures_of(layout: Layout, document: Document) -> dict[str, str]:
             return fate_label(fate_of(layout, document))
         if column == "topic":
             return f"{int(value)}. {layout.topics[int(value) - 1]}"
-        return byte_size(value) if column == "length" else quantity(int(value) if value == int(value) else float(value))
+        if column == "length":
+            return byte_size(value)
+        return f"{int(value):,}" if value == int(value) else quantity(float(value))
 
     values = {column: document.value(column) for column in layout.columns}
     return {column: written(column, value) for column, value in values.items() if math.isfinite(value)}

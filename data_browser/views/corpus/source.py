@@ -21,7 +21,7 @@ _ORDERS |= {"fate": ("By fate", "By fate, reversed"), "tokens": ("Fewest tokens 
 _ORDERS |= {name: (f"First {name} first", f"Last {name} first") for name in ("step", "item")}
 
 
-def source(visit: Visit) -> Shown:
+def all_documents(visit: Visit) -> Shown:
     began = time.monotonic()
     choices = choices_of(visit, result_named(visit))
     table = _table(visit, choices, visit.number("start"), began)
