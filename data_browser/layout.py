@@ -1,10 +1,11 @@
 """Draws a graph in layers: boxes with names from top to bottom, or, if it is large, tiles from left to right."""
 
 import itertools
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MOST_BOXES = 120
 
@@ -26,6 +27,8 @@ class Style:
 
 BOXES = Style(across=204, along=44, gap_across=12, gap_along=32, per_layer=6, tiles=False)
 TILES = Style(across=13, along=13, gap_across=4, gap_along=8, per_layer=32, tiles=True)
+_LINE = 15  # the height of a line of a name, as in experiment.html
+_LETTERS = 24  # that fit on one
 _LANE = 4
 _MARGIN = 6
 
@@ -44,6 +47,7 @@ class Drawing:
     height: int
     corners: dict[str, tuple[int, int]]
     edges: list[Edge]
+    labels: dict[str, list[str]]  # the lines of each box's name
 
 
 def without_shortcuts(graph: Graph, kept: set[str]) -> dict[str, list[str]]:
@@ -71,7 +75,8 @@ def without_shortcuts(graph: Graph, kept: set[str]) -> dict[str, list[str]]:
 
 
 def draw(graph: Graph) -> Drawing:
-    style = BOXES if len(graph) <= MOST_BOXES else TILES
+    labels = {name: _lines_of(name) for name in graph} if len(graph) <= MOST_BOXES else {}
+    style = replace(BOXES, along=BOXES.along + _LINE * (max(map(len, labels.values())) - 1)) if labels else TILES
     depth = _depths(graph, style.per_layer)
     routes = {
         (parent, name): [
@@ -104,7 +109,12 @@ def draw(graph: Graph) -> Drawing:
     corners = {name: point(middles[name, layer] - style.across / 2, layer * pitch) for name, layer in depth.items()}
     length = (max(depth.values(), default=0) + 1) * pitch - style.gap_along
     edges = [Edge(*ends, path(route)) for ends, route in routes.items()]
-    return Drawing(style, *point(breadth + _MARGIN, length + _MARGIN), corners, edges)
+    return Drawing(style, *point(breadth + _MARGIN, length + _MARGIN), corners, edges, labels)
+
+
+def _lines_of(name: str) -> list[str]:
+    """A name in lines that fit a box, broken after a slash, or failing that after a hyphen or an underscore."""
+    return re.findall(rf".{{1,{_LETTERS}}}$|.{{1,{_LETTERS - 1}}}/|.{{1,{_LETTERS - 1}}}[-_]|.{{{_LETTERS}}}", name)
 
 
 def _depths(graph: Graph, per_layer: int) -> dict[str, int]:

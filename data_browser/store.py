@@ -14,6 +14,7 @@ from marin.executor.store.storage import is_local
 from marin.executor.upkeep.catalog import entries_in_reach, having_key
 
 RECENT_LAUNCHES = 10
+_REPLACED = "\ufffd"
 
 
 class NotFound(MarinError):
@@ -31,6 +32,21 @@ def why_unreadable(error: Exception) -> str:
     return f"A file is missing, or not as it should be ({problem}). `marin verify` finds damage."
 
 
+def addressable(name: str) -> str:
+    """A file's name as an address can hold it. On a disk it may have bytes that are not UTF-8, which are replaced."""
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _as_on_disk(path: str) -> str:
+    """The inverse of `addressable`, as far as the folders' listings tell."""
+    folder, name = os.path.split(path)
+    if _REPLACED not in path or os.path.lexists(path):
+        return path
+    folder = _as_on_disk(folder)
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return os.path.join(folder, next((each for each in names if addressable(each) == name), name))
+
+
 class ConfinedStore(Store):
     """A store that checks every path before it is read."""
 
@@ -38,9 +54,11 @@ class ConfinedStore(Store):
         """Where a path below the prefix is."""
         if not path:
             return self.prefix
-        if any(segment in ("", ".", "..") for segment in path.split("/")) or "\0" in path or "::" in path:
+        if any(segment in ("", ".", "..") for segment in path.split("/")) or "\0" in path:
             raise NotFound(f"{path!r} is not a path inside the store.")
         url = f"{self.prefix}/{path}"
+        if _REPLACED in path and is_local(url):
+            url = _as_on_disk(url)
         if not self.holds(url):
             raise NotFound(f"{path} is a link that leaves the store, so it is not shown.")
         return url

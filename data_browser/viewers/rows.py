@@ -1,4 +1,4 @@
-"""Pages of JSON, JSON Lines, Parquet, CSV and text. None of them reads more of a file than its page needs."""
+"""Pages of a file's records, as the steps that read corpora find them. No more is read than the page needs."""
 
 import dataclasses
 import io
@@ -6,49 +6,35 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 from upath import UPath
 
+from data_browser.viewers.checkpoints import view_safetensors
+from data_browser.viewers.excerpts import CELL_CHARACTERS, as_text, excerpt, unescaped
+from data_browser.viewers.lines import LINES, view_text
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
-from marin.basics.delimited import BrokenRowError, Layout, find_layout, read_rows
-from marin.basics.numeric import is_number
 from marin.basics.text import BYTE_ORDER_MARK, INVALID, MARK_INVALID, SPREADSHEET, checked_encoding, encoding_of
-from marin.data.reading.formats import (
-    HEADER_SEARCH_LINES,
-    BadRecord,
-    Request,
-    informed,
-    open_parquet,
-    parquet_batches,
-    records_in,
-)
+from marin.data.reading.formats import BadRecord, Records, Request, informed, open_parquet, parquet_batches, records_in
 from marin.data.reading.names import ending_of
 from marin.data.reading.streams import CHUNK_BYTES, FileContent, open_content
 
-ROWS, LINES = 25, 500
-CELL_CHARACTERS, WHOLE_CHARACTERS = 1000, 1_000_000
+ROWS = 25
 MOST_COLUMNS = 60
 RECORD_BYTES = 16_000_000
 INDENTED_JSON_BYTES = 4_000_000
-_LEAD_IN = 120  # characters shown before a match
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
-
-type Row = dict[str, Any]
+_OBJECTS_ON_LINES = re.compile(r'\s*\{ *".*\s*\n\{ *"')  # though the first is damaged
+_COLUMNS_IN_VIEW = 3  # of a wider table, those with a match come first
 
 
 @dataclass(frozen=True)
-class Excerpt:
-    """A value as text, split around the filter's first match."""
-
-    before: str
-    match: str
-    after: str
-    cut: bool
-    numeric: bool
+class Row:
+    cells: dict[str, Any]
+    problem: str | None = None  # why a step would not read it
 
 
 class _Request(Request):
@@ -56,11 +42,11 @@ class _Request(Request):
         return BadRecord(f"it is larger than {self.max_bytes / 1e6:g} MB", fatal)
 
 
-def view_file(file: UPath, window: PageWindow) -> Shown:
-    """The file's format, compression and encoding are found as the steps that read corpora find them."""
+def view_file(file: UPath, window: PageWindow, *, plain: bool = False) -> Shown:
+    """With `plain`, JSON and CSV are shown as the text that they are."""
     ending = ending_of(file.name)
-    if ending == ".safetensors":  # its first bytes may spell a line of text
-        return {"kind": "binary"}
+    if file.name.lower().endswith(".safetensors"):
+        return view_safetensors(file, window)
     declared = checked_encoding(window.encoding) if window.encoding else None
     with open_content(file, file.name, encoding=declared) as content:
         if content.format == "parquet":
@@ -69,100 +55,93 @@ def view_file(file: UPath, window: PageWindow) -> Shown:
             return {"kind": "binary"}  # its zero bytes may have passed for UTF-16
         if content.format == "csv" and not declared:
             content = dataclasses.replace(content, encoding=encoding_of(content.head, SPREADSHEET))
-        shown = _decoded(content, ending, window)
+        shown: Shown | None = None
+        if plain or content.format not in ("csv", "json"):
+            shown = view_text(content.text(None), window)
+        elif content.format == "csv":
+            shown = _csv(content, file.name, window)
+        elif ending in _JSON_LINES or _has_a_value_a_line(content):
+            shown = _json_records(content, window)
+        else:
+            shown = _one_json_value(content, window)
     if shown is None:
         with open_content(file, file.name, encoding=declared) as content:
-            shown = _table(_json_rows(content), window)
+            shown = _json_records(content, window)
+    shown["is_parsed"] = content.format in ("csv", "json") and not plain
     is_unusual = content.encoding != "utf-8" or INVALID in content.start(CHUNK_BYTES)[:-1]
     return shown | {"encoding": content.encoding} if is_unusual else shown
 
 
-def _decoded(content: FileContent, ending: str, window: PageWindow) -> Shown | None:
-    """The view of a file that is text, or None for JSON that is too large to indent, and is then shown as records."""
-    if content.format == "csv":
-        return _csv(content, ending, window)
-    if content.format != "json":
-        return _text(content.text(None), window)
-    if ending in _JSON_LINES or _has_a_value_a_line(content):
-        return _table(_json_rows(content), window)
+def _has_a_value_a_line(content: FileContent) -> bool:
+    """Whether the first line is a whole JSON value, and more follows."""
+    first, *rest = itertools.islice(io.StringIO(content.start(CHUNK_BYTES).strip() or "\n", newline=None), 2)
+    try:
+        json.loads(first, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return bool(rest)
+
+
+def _one_json_value(content: FileContent, window: PageWindow) -> Shown | None:
+    """The value, indented. None if the file is too large for that or holds several, and is better shown as records."""
     data = content.stream.read(INDENTED_JSON_BYTES + 1)
     if len(data) > INDENTED_JSON_BYTES:
         return None
-    return _json(data.decode(content.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK), window)
-
-
-def _has_a_value_a_line(content: FileContent) -> bool:
-    """Whether the first line is a whole JSON value, and more follows."""
-    first, _, rest = content.start(CHUNK_BYTES).lstrip().partition("\n")
+    text = data.decode(content.encoding, MARK_INVALID).removeprefix(BYTE_ORDER_MARK)
     try:
-        return bool(rest.strip()) and json.loads(first, strict=False) is not None
-    except (ValueError, RecursionError):
-        return False
+        indented = json.dumps(json.loads(text, strict=False), indent=2, ensure_ascii=False)
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data" or _OBJECTS_ON_LINES.match(text):
+            return None
+        note = "This is not one JSON value: here is its text."
+        return view_text(io.StringIO(text, newline=None), window) | {"note": note}
+    if not window.phrase:
+        return view_text(io.StringIO(indented), window)
+    # A search sees strings as they are read. Each stays on its line, so that the numbers are those of the whole file.
+    lines = enumerate(map(unescaped, indented.split("\n")))
+    return {"kind": "text", "page": take_page(lines, window, LINES, str, lambda line: excerpt(line, window))}
 
 
-def _json(text: str, window: PageWindow) -> Shown:
-    try:
-        return _text(io.StringIO(json.dumps(json.loads(text), indent=2, ensure_ascii=False)), window)
-    except (ValueError, RecursionError):
-        return _text(io.StringIO(text, newline=None), window) | {
-            "note": "This is not one JSON value: here is its text."
-        }
-
-
-def _text(text: IO[str], window: PageWindow) -> Shown:
-    first = text.readline(CHUNK_BYTES).removeprefix(BYTE_ORDER_MARK)
-    if "\0" in first:
-        return {"kind": "binary"}
-    lines = enumerate(itertools.chain([first] if first else [], _lines(text, first)))
-    page = take_page(lines, window, LINES, str, lambda line: _excerpt(line.rstrip("\n"), window))
-    return {"kind": "text", "page": page}
-
-
-def _lines(text: IO[str], line: str) -> Iterator[str]:
-    """The lines after `line`, each cut at a megabyte."""
-    while line:
-        ended = line.endswith("\n")
-        line = text.readline(CHUNK_BYTES)
-        if line and ended:
-            yield line
-
-
-def _json_rows(content: FileContent) -> Iterator[tuple[int, Row]]:
+def _json_records(content: FileContent, window: PageWindow) -> Shown:
     request: Request = _Request(("value",), RECORD_BYTES)
     if not _has_a_value_a_line(content):  # if it has, a line that is an array is one row
         request = informed(request, content, "")
-    for number, (line, record) in enumerate(records_in(content, request)):
-        if isinstance(record, BadRecord):
-            record = {"(unreadable)": f"Line {line:,}: {record.problem}."}
-        yield number, record if isinstance(record, dict) else {"value": record}
+    return _table(_rows(records_in(content, request)), window, typed=True)
 
 
-def _csv(content: FileContent, ending: str, window: PageWindow) -> Shown:
-    head = content.start(CHUNK_BYTES)
-    layout = find_layout(head, is_tsv=ending == ".tsv", header_within=HEADER_SEARCH_LINES)
-    if layout is None:
-        return _text(content.text(None), window)
-    titles = " ".join(" ".join(itertools.islice(io.StringIO(head, newline=""), layout.header_line - 1)).split())
-    note = {"note": f"Above the header: {titles[:CELL_CHARACTERS]}"} if titles else {}
-    return _table(enumerate(_csv_rows(content.text(""), layout)), window) | note
-
-
-def _csv_rows(text: IO[str], layout: Layout) -> Iterator[Row]:
+def _csv(content: FileContent, name: str, window: PageWindow) -> Shown:
+    # No column is needed, but one named like a corpus's text helps to find the header.
+    request = informed(_Request(("(any)",), RECORD_BYTES, whole=True, headings=("text",)), content, name)
+    if (layout := request.layout) is None:
+        return view_text(content.text(None), window)
     counts = Counter(layout.header)
-    names = [name if name and counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(layout.header, 1)]
-    try:
-        for _, row in read_rows(iter(lambda: text.readline(RECORD_BYTES + 1), ""), layout, RECORD_BYTES):
-            if "".join(row).strip():
-                yield {names[at] if at < len(names) else f"({at + 1})": cell for at, cell in enumerate(row)}
-    except BrokenRowError as error:
-        yield {"(unreadable)": f"Line {error.line:,}: {error.problem}. Download the file to see the rest."}
+    names = tuple(name if name and counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(layout.header, 1))
+    request = dataclasses.replace(request, layout=dataclasses.replace(layout, header=names))
+    above = itertools.islice(io.StringIO(content.start(CHUNK_BYTES), newline=""), layout.header_line - 1)
+    titles = " ".join(" ".join(above).split())
+    note = {"note": f"Above the header: {titles[:CELL_CHARACTERS]}"} if titles else {}
+    return _table(_rows(records_in(content, request), names), window, typed=False) | note | {"layout": str(layout)}
+
+
+def _rows(records: Records, header: Sequence[str] = ()) -> Iterator[tuple[int, Row]]:
+    """A bad record keeps its place, with whatever could be read of it."""
+    for number, (line, record) in enumerate(records):
+        if not isinstance(record, BadRecord):
+            yield number, Row(record if isinstance(record, dict) else {"value": record})
+            continue
+        cells = {"(unreadable)": record.found} if isinstance(record.found, str) else {}
+        if isinstance(record.found, list):
+            cells = {header[at] if at < len(header) else f"({at + 1})": cell for at, cell in enumerate(record.found)}
+        rest = " What follows it can only be read as text." * record.fatal
+        yield number, Row(cells, f"Line {line:,}: {record.problem}.{rest}")
 
 
 def _parquet(content: FileContent, window: PageWindow) -> Shown:
     file = open_parquet(content)
+    names = file.schema_arrow.names
 
     def rows() -> Iterator[tuple[int, Row]]:
-        first, columns = 0, file.schema_arrow.names[:MOST_COLUMNS]
+        first, columns = 0, names if window.phrase else names[: MOST_COLUMNS + 1]
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             if first + group.num_rows <= window.start:
@@ -170,41 +149,28 @@ def _parquet(content: FileContent, window: PageWindow) -> Shown:
                 continue
             for batch in parquet_batches(file, number, columns, most_rows=256):
                 if first + batch.num_rows > window.start:
-                    yield from enumerate(batch.to_pylist(), first)
+                    yield from enumerate(map(Row, batch.to_pylist()), first)
                 first += batch.num_rows
 
-    table = _table(rows(), window)
-    wide = len(file.schema_arrow.names) > MOST_COLUMNS
-    return table | {"total": file.metadata.num_rows, "more_columns": wide}
+    return _table(rows(), window, typed=True) | {"total": file.metadata.num_rows}
 
 
-def _table(rows: Iterator[tuple[int, Row]], window: PageWindow) -> Shown:
-    def cut(row: Row) -> dict[str, Excerpt]:
-        cells = itertools.islice(row.items(), MOST_COLUMNS + 1)
-        return {name[:CELL_CHARACTERS]: _excerpt(value, window) for name, value in cells}
+def _table(rows: Iterator[tuple[int, Row]], window: PageWindow, *, typed: bool) -> Shown:
+    def text_of(row: Row) -> str | None:
+        return None if row.problem and not row.cells else "\0".join(map(as_text, row.cells.values()))
 
-    page = take_page(rows, window, ROWS, lambda row: "\n".join(map(_as_text, row.values())), cut)
-    columns = list(dict.fromkeys(name for _, row in page.items for name in row))
-    return {"kind": "table", "page": page, "columns": columns[:MOST_COLUMNS], "more_columns": columns[MOST_COLUMNS:]}
+    def cut(row: Row) -> Row:
+        cells = iter(row.cells.items())
+        first = list(itertools.islice(cells, MOST_COLUMNS + 1))
+        matching = (cell for cell in cells if window.phrase and any(window.spans(as_text(cell[1]))))
+        kept = [*first, *itertools.islice(matching, MOST_COLUMNS)]
+        return Row({name[:CELL_CHARACTERS]: excerpt(value, window, typed=typed) for name, value in kept}, row.problem)
 
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, dict | list | bool) or value is None:
-        try:
-            return json.dumps(value, ensure_ascii=False, default=str)
-        except RecursionError:
-            return "(nested too deeply to show)"
-    return str(value)
-
-
-def _excerpt(value: Any, window: PageWindow) -> Excerpt:
-    text, limit = _as_text(value), WHOLE_CHARACTERS if window.whole else CELL_CHARACTERS
-    found = re.search(re.escape(window.wanted), text, re.IGNORECASE) if window.wanted else None
-    begin, end = found.span() if found else (0, 0)
-    first = max(begin - _LEAD_IN, 0) if len(text) > limit and not window.whole else 0
-    last = first + limit
-    before, after = "\u2026" * bool(first) + text[first : min(begin, last)], text[end:last]
-    numeric = is_number(value)
-    return Excerpt(
-        before, text[begin : min(end, last)], after + "\u2026" * (len(text) > last), len(text) > limit, numeric
-    )
+    page = take_page(rows, window, ROWS, text_of, cut)
+    cells = [cell for _, row in page.items for cell in row.cells.items()]
+    columns = list(dict.fromkeys(name for name, _ in cells))
+    matched = {name for name, cell in cells if cell.has_match}
+    if len(columns) > _COLUMNS_IN_VIEW:
+        columns.sort(key=lambda name: name not in matched)
+    most = max(MOST_COLUMNS, len(matched))
+    return {"kind": "table", "page": page, "columns": columns[:most], "more_columns": len(columns) > most}

@@ -5,10 +5,13 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from data_browser.store import UNREADABLE, ConfinedStore, NotFound, why_unreadable
+from data_browser.store import UNREADABLE, ConfinedStore, NotFound, addressable, why_unreadable
 from data_browser.viewers.checkpoints import MANIFEST, view_checkpoint
+from data_browser.viewers.excerpts import excerpt
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.viewers.rows import view_file
+from data_browser.views.corpus.links import documents_link
+from data_browser.views.corpus.source import documents_table
 from data_browser.visit import Shown, Visit
 from marin import MarinError
 from marin.executor import Attempt
@@ -46,7 +49,11 @@ def stored_file(store: ConfinedStore, path: str) -> tuple[str, FileInfo] | None:
 
 def files(visit: Visit) -> Shown:
     sides = _SIDES if visit.text("right_path") or visit.text("split") else _SIDES[:1]
-    return {"panes": [_pane(visit, side, alone=len(sides) == 1) for side in sides]}
+    panes = [_pane(visit, side, alone=len(sides) == 1) for side in sides]
+    # A search on a folder of documents is a search of them, in all their shards.
+    is_search = len(panes) == 1 and panes[0]["kind"] == "folder" and visit.text("q").strip()
+    table = documents_table(visit, panes[0]["result"]) if is_search and panes[0]["result"] else None
+    return {"panes": panes, "table": table, "live": bool(table and table["live"])}
 
 
 def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
@@ -62,16 +69,19 @@ def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
 
     segments = path.split("/") if path else []
     located = _IN_ENTRY.fullmatch(path)
-    pane = {
+    pane: Shown = {
         "path": path,
         "side": side,
         "window": window,
         "link": link,
         "crumbs": [(name, "/".join(segments[: index + 1])) for index, name in enumerate(segments)],
+        "plain": bool(visit.text(f"{side}plain")),
         "step": located and {"name": located["name"], "key": located["key"]},
     }
+    pane["result"] = result = _result_around(visit.store, path)
+    pane["documents"] = result and documents_link(visit, result, window.wanted)
     try:
-        return pane | _contents(visit.store, path, window, plain=bool(visit.text(f"{side}plain")))
+        return pane | _contents(visit.store, path, window, plain=pane["plain"])
     except UNREADABLE as error:
         if alone and isinstance(error, NotFound):
             raise
@@ -79,14 +89,14 @@ def _pane(visit: Visit, side: str, *, alone: bool) -> Shown:
 
 
 def _contents(store: ConfinedStore, path: str, window: PageWindow, *, plain: bool) -> Shown:
-    """What a pane shows. `plain` asks for an HTML file's source, or the files behind a token cache or a checkpoint."""
+    """What a pane shows. `plain` asks for a file's own text, or the files behind a token cache or a checkpoint."""
     url, attempt = store.url_of(path), _attempt_of(store, path)
     if attempt and attempt.gone:
         raise MarinError("This output was collected, and only its records remain. Run its experiment to rebuild it.")
     if found := stored_file(store, path):
         suffix = suffix_of(path)
         kind = "image" if suffix in IMAGES else "page" if suffix in PAGES and not plain else None
-        return ({"kind": kind} if kind else view_file(to_path(url), window)) | {"size": found[1].size}
+        return ({"kind": kind} if kind else view_file(to_path(url), window, plain=plain)) | {"size": found[1].size}
     children = _children(store, path)
     if attempt and not plain and "shard_ledger.json" in children:
         from data_browser.viewers.tokens import view_tokens  # tensorstore is large, and most visits do without it
@@ -98,7 +108,9 @@ def _contents(store: ConfinedStore, path: str, window: PageWindow, *, plain: boo
     if path and not children and not is_output:  # on a bucket, an empty folder is no folder
         raise NotFound(f"There is no output at {path}.")
     ordered = sorted(children.items(), key=lambda child: (child[1] is not None, child[0]))
-    page = take_page(enumerate(ordered), window, NAMES, lambda child: child[0], lambda child: child)
+    page = take_page(
+        enumerate(ordered), window, NAMES, lambda child: child[0], lambda child: (*child, excerpt(child[0], window))
+    )
     return {"kind": "folder", "page": page, "total": len(ordered)}
 
 
@@ -107,6 +119,16 @@ def _attempt_of(store: ConfinedStore, path: str) -> Attempt | None:
     if not (located and located["number"]):
         return None
     return store.entry(located["name"], located["key"]).attempt(int(located["number"]))
+
+
+def _result_around(store: ConfinedStore, path: str) -> Attempt | None:
+    """The result that a path lies in, or that its folder stands for. A source's folder stands for its `read` step."""
+    with contextlib.suppress(*UNREADABLE):  # the pane itself says what is wrong
+        if located := _IN_ENTRY.fullmatch(path):
+            return _attempt_of(store, path) or store.entry(located["name"], located["key"]).result
+        if path and (entry := store.current(path) or store.current(f"{path}/read")):
+            return entry.result
+    return None
 
 
 def _children(store: ConfinedStore, path: str) -> dict[str, int | None]:
@@ -121,7 +143,7 @@ def _children(store: ConfinedStore, path: str) -> dict[str, int | None]:
             if "/" in name or (child.get("islink") and not store.holds(child["name"])):
                 continue
             if child["type"] == "directory" and (inside or not name.startswith((".", "_"))):
-                children[name] = None
+                children[addressable(name)] = None
             elif inside:
-                children[name] = child["size"]
+                children[addressable(name)] = child["size"]
     return children

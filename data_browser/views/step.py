@@ -9,7 +9,8 @@ from data_browser.findings import downloads, views_of
 from data_browser.origins import origin_of
 from data_browser.privacy import publishable
 from data_browser.states import ACTIVE, cause_of, cpu_hours, live_beat, state_of
-from data_browser.store import UNREADABLE, ConfinedStore, NotFound
+from data_browser.store import UNREADABLE, ConfinedStore, NotFound, addressable
+from data_browser.views.corpus.links import documents_link
 from data_browser.visit import Shown, Visit
 from marin import MarinError
 from marin.drawing.vega import Spec
@@ -67,7 +68,9 @@ def _started(visit: Visit, entry: Entry) -> Shown:
     return {
         "name": entry.name,
         "entry": entry,
-        "launch": launches[-1][0] if launches else None,
+        "launch": next(
+            (each for each, _ in launches if each.id == shown.start.launch), launches[-1][0] if launches else None
+        ),
         "state": state_of(last),
         "shown": shown,
         "beat": live_beat(last),
@@ -88,10 +91,12 @@ def _started(visit: Visit, entry: Entry) -> Shown:
         "stored": stored,
         "content": None if stored.gone else stored.content,
         "own_views": views_of(stored.content.manifest) if entry.result and not stored.gone else [],
+        "documents": documents_link(visit, stored),
         "downloads": downloads(visit, stored),
         "by_position": _position_chart(store, stored),
         "comparisons": [] if stored.gone or visit.audience.published else _comparisons(store, stored, origin.replaced),
         "log": _log(visit, entry) if visit.audience.logs else None,
+        "addressable": addressable,
         "most_rows": MOST_ROWS,
         "live": state_of(last) in (*ACTIVE, "silent") or any(_goes_on(launch) for launch, _ in launches[-1:]),
     }

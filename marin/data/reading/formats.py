@@ -44,6 +44,7 @@ class BadRecord:
 
     problem: str
     fatal: bool = False
+    found: str | list[str] | None = None  # the line or the cells that stand in its place, if they could be read
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,8 @@ def records_in(content: FileContent, request: Request) -> Records:
     )
 
 
-def _not_text(encoding: str) -> BadRecord:
-    return BadRecord(f"it holds bytes that are not {encoding.upper()} ({_NAME_THE_ENCODING})")
+def _not_text(encoding: str, found: str | list[str] | None = None) -> BadRecord:
+    return BadRecord(f"it holds bytes that are not {encoding.upper()} ({_NAME_THE_ENCODING})", found=found)
 
 
 def _json_lines(text: TextIO, request: Request) -> Records:
@@ -104,14 +105,14 @@ def _json_lines(text: TextIO, request: Request) -> Records:
             while line and not line.endswith("\n"):
                 line = text.readline(CHUNK_BYTES)
         elif line := line.strip(_BLANK):
-            yield number, _not_text(text.encoding) if INVALID in line else _parse(line)
+            yield number, _not_text(text.encoding, line) if INVALID in line else _parse(line)
 
 
 def _parse(line: str) -> Any:
     try:
         return _DECODER.decode(line)
     except (ValueError, RecursionError) as error:
-        return _not_json(error)
+        return dataclasses.replace(_not_json(error), found=line)
 
 
 def _not_json(error: Exception, fatal: bool = False) -> BadRecord:
@@ -233,9 +234,9 @@ def _csv_records(content: FileContent, request: Request) -> Records:
             whole = "".join(row)
             if any(row[len(header) :]):
                 hint = "is a quotation mark missing, or has the file another `delimiter`?"
-                yield line, BadRecord(f"it has {len(row)} fields and the header {len(header)} ({hint})")
+                yield line, BadRecord(f"it has {len(row)} fields and the header {len(header)} ({hint})", found=row)
             elif INVALID in whole:
-                yield line, _not_text(content.encoding)
+                yield line, _not_text(content.encoding, row)
             elif whole and not whole.isspace() and not _repeats_header(row, names):
                 yield line, dict(zip(header, row, strict=False))
     except LargeRowError as error:

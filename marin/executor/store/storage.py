@@ -45,9 +45,9 @@ def is_local(url: str) -> bool:
 
 
 def to_path(url: str) -> UPath:
-    from upath import UPath
+    from marin.overrides.upath import literal_path
 
-    return UPath(url) if is_local(url) else UPath(url, **_bucket_options(url.split("://")[0]))
+    return literal_path(url) if is_local(url) else literal_path(url, **_bucket_options(url.split("://")[0]))
 
 
 def rely_on(urls: Iterable[str]) -> None:
