@@ -76,19 +76,20 @@ def upload(prefix: str, bucket: str) -> None:
             target.write(f"{bucket}/{name}", source.read(f"{prefix}/{name}") or b"")
 
 
-def browse(prefix: str, query: dict[str, str]) -> tuple[float, float, float, int, int]:
-    """The seconds until the first answer, the first rows and the final count; that count; and the server's memory."""
+def browse(prefix: str, query: dict[str, str]) -> tuple[float, float, float, float, int, int]:
+    """The seconds to the first answer, the first rows, the final count and the last detail; the count; the memory."""
     with fresh_server(prefix) as (url, pid):
-        began, answered, shown = time.perf_counter(), 0.0, 0.0
+        began, answered, shown, counted = time.perf_counter(), 0.0, 0.0, 0.0
         while True:
             page = fetch(f"{url}source?{urlencode({'name': READ, **query})}")
             seconds = time.perf_counter() - began
             answered, shown = answered or seconds, shown or seconds * ('class="excerpt"' in page)
             if 'class="note bad"' in page:
                 raise SystemExit(f"The page for {query} reports a problem.")
-            if "Searching:" not in page:
+            counted = counted or seconds * ("Searching:" not in page)
+            if "data-live" not in page:
                 count = int(re.findall(r"<strong>([\d,]+)", page)[0].replace(",", ""))
-                return answered, shown, seconds, count, peak_bytes(pid)
+                return answered, shown, counted, seconds, count, peak_bytes(pid)
             time.sleep(POLL_SECONDS)
 
 
@@ -128,7 +129,7 @@ def measure(where: str, prefix: str) -> list[list[str]]:
             seconds, theirs = peer(sql, [query["q"].replace(" ", r"\s+")] if "q" in query else [])
             if theirs != count:
                 raise SystemExit(f"For {what}, the browser counts {count} and DuckDB {theirs}.")
-            compared = [f"{seconds:.2f}", f"{times[-1] / seconds:.2f}"]
+            compared = [f"{seconds:.2f}", f"{times[2] / seconds:.2f}"]
         rows.append([where, what, *(f"{each:.2f}" for each in times), f"{count:,}", f"{memory / 1e6:.0f}", *compared])
         print(*rows[-1], sep="  ", file=sys.stderr)
     return rows
@@ -141,7 +142,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="where to keep the source and its store")
     parser.add_argument("--only", choices=("disk", "emulator"))
     options = parser.parse_args()
-    rows = [["On", "Table", "Answer, s", "Rows, s", "Count, s", "Count", "Server MB", "DuckDB, s", "Ratio"]]
+    rows = [["On", "Table", "Answer, s", "Rows, s", "Count, s", "All, s", "Count", "Server MB", "DuckDB, s", "Ratio"]]
     with tempfile.TemporaryDirectory() as scratch:
         prefix = build(options.folder or Path(scratch), options.megabytes, options.shards)
         if options.only != "emulator":
@@ -151,7 +152,7 @@ def main() -> None:
                 os.environ |= {"STORAGE_EMULATOR_HOST": url, "TENSORSTORE_GCS_HTTP_URL": url}
                 upload(prefix, bucket := f"gs://{BUCKET}/store")
                 rows += measure("emulator", bucket)
-    print(table(rows, right_aligned=range(2, 9)))
+    print(table(rows, right_aligned=range(2, 10)))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@
     marks[current].classList.remove("current");
     current = (index + marks.length) % marks.length;
     marks[current].classList.add("current");
-    marks[current].scrollIntoView({ block: "center" });
+    const { top, bottom } = marks[current].getBoundingClientRect();
+    const hidden = top < bar.offsetHeight || bottom > innerHeight || bar.closest(".pair");
+    if (hidden) marks[current].scrollIntoView({ block: "center" });
     bar.querySelector(".place").textContent = `${current + 1} of ${marks.length}`;
   };
 

@@ -172,7 +172,8 @@ def rollout_document(row: dict[str, Any]) -> Document:
 def answer_document(row: dict[str, Any]) -> Document:
     answer = Answer(**row)
     fate = "unanswered" if answer.answer is None else "right" if answer.score >= 1 else "wrong"
-    notes = [*_note("extracted", answer.answer), *_note("reference", "\n".join(answer.references))]
+    extracted = None if answer.answer == answer.text else answer.answer
+    notes = [*_note("extracted", extracted), *_note("reference", "\n".join(answer.references))]
     return Document(
         [*rendered_turns(answer.prompt), Turn("assistant", answer.text), *notes],
         {"item": answer.item + 1, "score": answer.score, "fate": ANSWERS.fates.index(fate)},

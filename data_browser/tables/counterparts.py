@@ -1,12 +1,9 @@
 """What a removed document was removed for: the copy that was kept, or the evaluation text that it shares."""
 
 import functools
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-import cachetools
 import numpy as np
 
 from data_browser.store import UNREADABLE, why_unreadable
@@ -51,21 +48,8 @@ class Counterpart:
         return (shared_spans if self.mark == "shared" else differing_spans)(removed, other)
 
 
-_found: cachetools.LRUCache = cachetools.LRUCache(1000)
-_starting = threading.Lock()
-_workers = ThreadPoolExecutor(2, "counterparts")
-
-
-def seek_counterparts(table: SourceTable, numbers: Sequence[int]) -> dict[int, Future[dict[int, Counterpart]]]:
-    """Start to look for these documents' counterparts, since that may mean reading every evaluation set."""
-    with _starting:
-        if missing := [number for number in numbers if (table.identity, number) not in _found]:
-            job = _workers.submit(lambda: dict(_counterparts(table, missing)))
-            _found.update({(table.identity, number): job for number in missing})
-        return {number: _found[table.identity, number] for number in numbers}
-
-
-def _counterparts(table: SourceTable, numbers: list[int]) -> Iterator[tuple[int, Counterpart]]:
+def find_counterparts(table: SourceTable, numbers: list[int]) -> Iterator[tuple[int, Counterpart]]:
+    """For removed documents. One pass over the evaluation sets serves all those that overlap with them."""
     sets = functools.cache(lambda: _evaluation_sets(table))
     quoting = [number for number in numbers if _fate(table, number) == fates.CONTAMINATED]
     quoted = functools.cache(lambda: _quoted(table, quoting, sets()))

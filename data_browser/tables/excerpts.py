@@ -42,7 +42,8 @@ def excerpt(text: str, spans: Sequence[Span], mark: str, length: int, windows: i
 
     A match is never cut short. Without spans, it is the start of the text.
     """
-    pieces, end = [], 0
+    pieces: list[Piece] = []
+    end = 0
     length //= 1 if len(text) <= length else max(min(windows, len(spans)), 1)
     for first, last in spans or [(0, 0)]:
         if pieces and first < end:

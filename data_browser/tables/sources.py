@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from upath import UPath
 
-from data_browser.store import UNREADABLE, ConfinedStore, why_unreadable
+from data_browser.store import ConfinedStore
 from data_browser.tables.table import Address, Document, Table, Tokens, Turn
 from marin import Input, MarinError
 from marin.data.curation.contamination import HASHES
@@ -120,16 +120,6 @@ class SourceTable(ShardTable):
         self.stages, self._other_source = stages, other_source
         # Many shards are read at once, and these take too long for each thread to read them for itself.
         self._stage, self._duplicates = _once(self._read_stage), _once(self._read_duplicates)
-
-    def documents(self, shard: int, rows: Sequence[int]) -> Iterator[Document]:
-        columns, problem = {}, ""
-        try:
-            for name in ("fate", "topic", "quality")[: 3 if "sort" in self.stages else 1]:
-                columns[name] = self.column(shard, name)
-        except UNREADABLE as error:
-            problem = why_unreadable(error)
-        for row, plain in zip(rows, super().documents(shard, rows), strict=True):
-            yield Document(plain.turns, {name: column[row] for name, column in columns.items()}, problem=problem)
 
     def column(self, shard: int, name: str) -> np.ndarray:
         if name == "fate":

@@ -12,7 +12,8 @@ import pyarrow as pa
 from marin.data.stored.arrays import offsets_of, text_column
 from marin.data.stored.documents import in_batches
 
-_OPEN_TABLES = 16  # of one collection. A corpus may have hundreds of sources, each with a long list of shards.
+# Of one collection. A corpus may have hundreds of sources, and a page of rows may need fifty at once.
+_OPEN_TABLES = 64
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,11 @@ class Turn:
 
 @dataclass(frozen=True)
 class Document:
-    """`values` has what is known of the layout's columns, and `problem` says why some are missing."""
+    """`values` has those of the layout's columns that are stored with the document."""
 
     turns: list[Turn]
     values: dict[str, float] = field(default_factory=dict)
     origin: str = ""  # such as its file and line
-    problem: str = ""
 
     @property
     def searched(self) -> bytes:

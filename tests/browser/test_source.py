@@ -100,7 +100,7 @@ def test_a_search_that_is_not_finished_shows_its_matches_and_never_says_nothing(
         late = copy.html("source", name=READ, q="lighthouse")
         assert "Searching" in count_in(late) and "data-live" in late and "nothing" not in words(late).lower()
         while not rows_in(early := copy.html("source", name=READ, q="straße")):
-            pass
+            assert "Searching" in early
         assert count_in(early).startswith("Searching: 1 found so far")
     finally:
         gate.set()

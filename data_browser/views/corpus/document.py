@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,12 @@ from data_browser.tables.search import Query, find
 from data_browser.tables.table import Table, Turn
 from data_browser.views.corpus.choices import Choices, choices_of, result_named
 from data_browser.views.corpus.links import document_link, label_of
-from data_browser.views.corpus.rows import counterparts_of, fate_of, figures_of, matches_in
+from data_browser.views.corpus.rows import details_of, matches_in, values_of
 from data_browser.views.corpus.source import ROWS
 from data_browser.visit import Shown, Visit
 
 CHARACTERS, TOKENS = 1_000_000, 10_000  # on a page. Links lead to the rest.
-_COUNTERPART_SECONDS = 3
+_DETAILS_SECONDS = 5
 
 
 def one_document(visit: Visit) -> Shown:
@@ -32,9 +33,10 @@ def one_document(visit: Visit) -> Shown:
         query = dataclasses.replace(choices.query, sources=tuple(collection.names))
         choices = dataclasses.replace(choices, query=query, given=choices.given | {"source": ""})
     shown = table.document(number)
-    fate = fate_of(layout, shown)
-    counterparts = counterparts_of(collection, {(name, number): fate}, _COUNTERPART_SECONDS)
-    counterpart = counterparts.get((name, number))
+    (details,) = details_of(
+        collection, {(name, number): values_of(shown)}, time.monotonic() + _DETAILS_SECONDS
+    ).values()
+    counterpart = details.counterpart
     spans, mark, beside = [matches_in(turn, choices.phrase) for turn in shown.turns], "match", None
     matches = sum(map(len, spans))
     if counterpart and counterpart.table:
@@ -53,8 +55,7 @@ def one_document(visit: Visit) -> Shown:
         "source": name,
         "number": number,
         "document": shown,
-        "fate": fate,
-        "figures": figures_of(layout, shown),
+        "details": details,
         "text": _part(shown.turns, spans, mark, visit.number("part")),
         "phrase": choices.query.text,
         "matches": matches,
@@ -65,7 +66,7 @@ def one_document(visit: Visit) -> Shown:
         "label_of": label_of,
         **_tokens(table, number, visit.number("tokens")),
         **_neighbours(visit, choices, name, number),
-        "live": None in counterparts.values(),
+        "live": details.pending,
     }
 
 

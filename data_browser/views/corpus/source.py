@@ -8,13 +8,13 @@ from data_browser.tables.search import MOST_HELD, find
 from data_browser.tables.stages import config_name
 from data_browser.views.corpus.choices import Choices, choices_of, result_named
 from data_browser.views.corpus.links import REMOVED, document_link, has_documents, label_of, own_fate
-from data_browser.views.corpus.rows import counterparts_of, fate_label, read_page
+from data_browser.views.corpus.rows import details_of, fate_label, read_rows
 from data_browser.visit import Shown, Visit
 from marin.data.selection import QUALITY_LEVELS
 from marin.executor import Attempt
 
 ROWS = 25
-# From the start of a visit, how long the page waits for the search and for the counterparts. It then updates itself.
+# From the start of a visit, how long the page waits for the search and for the rows' details. It then updates itself.
 _SEARCH_SECONDS, _PAGE_SECONDS = 0.45, 0.75
 _ORDERS = {"length": ("Shortest first", "Longest first"), "topic": ("By topic", "By topic, reversed")}
 _ORDERS |= {"fate": ("By fate", "By fate, reversed"), "tokens": ("Fewest tokens first", "Most tokens first")}
@@ -45,9 +45,8 @@ def documents_table(visit: Visit, attempt: Attempt) -> Shown | None:
 def _table(visit: Visit, choices: Choices, start: int, began: float) -> Shown:
     collection, layout, start = choices.collection, choices.collection.layout, start - start % ROWS
     found = find(collection, choices.query, start, start + ROWS, max(began + _SEARCH_SECONDS - time.monotonic(), 0.1))
-    rows = read_page(collection, found.places, choices.phrase)
-    fates = {place: row.fate for place, row in rows.items()}
-    counterparts = counterparts_of(collection, fates, began + _PAGE_SECONDS - time.monotonic())
+    rows = read_rows(collection, found.places, choices.phrase)
+    details = details_of(collection, {place: row.values for place, row in rows.items()}, began + _PAGE_SECONDS)
     listed = min(found.count, MOST_HELD) if choices.query.sort else found.count
 
     def link(**changes: Any) -> str | None:
@@ -65,12 +64,12 @@ def _table(visit: Visit, choices: Choices, start: int, began: float) -> Shown:
         "size": ROWS,
         "listed": listed,
         "rows": rows,
-        "counterparts": counterparts,
+        "details": details,
         "link": link,
         "open_row": functools.partial(choices.link_to, visit),
         "open_other": functools.partial(document_link, visit),
         "label_of": label_of,
-        "live": found.running or None in counterparts.values(),
+        "live": found.running or any(each.pending for each in details.values()),
     }
 
 
