@@ -24,10 +24,8 @@ from marin.data.stored.shards import STATS
 from marin.data.tasks.step import PROMPTS_FILE
 from marin.data.tokens.tokenizer import TOKENIZER, load_tokenizer
 from marin.data.topics.cells import read_topics
-from marin.data.topics.census import COMPOSITION_FILE
 from marin.evaluate import read_samples
 from marin.evaluate.answers.stored import TEXTS_FILE
-from marin.evaluate.samples import SAMPLES_FILE
 from marin.executor import Attempt
 from marin.executor.config.encoding import child_path
 from marin.posttrain.examples import HELD_OUT, TRAIN, read_examples
@@ -49,8 +47,8 @@ def opener_of(attempt: Attempt) -> Opener | None:
         return None
     if _ROLLOUTS in attempt.end.files:
         return _rollouts
-    opener, sign = _OPENERS.get(config_name(attempt), (None, ""))
-    return opener if not sign or any(re.fullmatch(sign, name) for name in attempt.end.files) else None
+    opener = _OPENERS.get(config_name(attempt))
+    return None if opener is _answers and not _answer_files(attempt) else opener
 
 
 def open_collection(store: ConfinedStore, attempt: Attempt) -> Collection:
@@ -193,9 +191,14 @@ def _pair_label(attempt: Attempt, pair: str) -> str:
     return f"{attempt.start.identity['config']['subjects'][int(number) - 1]['label']} on {task}"
 
 
+def _answer_files(attempt: Attempt) -> list[str]:
+    """Only generative tasks have any."""
+    return [name for name in attempt.output.manifest if name.startswith("answers/")]
+
+
 def _answers(store: ConfinedStore, attempt: Attempt) -> Collection:
     def files_of(result: Input) -> dict[str, list[UPath]]:
-        files = [result.path / name for name in attempt.output.manifest if name.startswith("answers/")]
+        files = [result.path / name for name in _answer_files(attempt)]
         return {_pair_label(attempt, file.stem): [file] for file in files}
 
     return _lines(store, attempt, conversations.ANSWERS, conversations.answer_document, files_of)
@@ -218,15 +221,14 @@ def _completions(store: ConfinedStore, attempt: Attempt) -> Collection:
     return Collection(Layout("sample"), {"": lambda: ListTable(_address(attempt), documents)})
 
 
-# By the class of a step's config. A user's class may have the same name, so the result must have a file that fits too.
-_OPENERS: dict[str, tuple[Opener, str]] = {
-    **dict.fromkeys(STAGE_OF_CONFIG, (_source, STATS)),
-    **dict.fromkeys(("HoldOutConfig", "HalvesConfig"), (_sets, f".+/{STATS}")),
-    "CompositionConfig": (_corpus, COMPOSITION_FILE),
-    "ReadSamplesConfig": (_samples, STATS),
-    "TokenizeSamplesConfig": (_examples, STATS),
-    "PromptsConfig": (_prompts, PROMPTS_FILE),
-    "EvaluateConfig": (_answers, "answers/.+"),
-    "AnswersConfig": (_written, ""),
-    "SampleConfig": (_completions, SAMPLES_FILE),
+_OPENERS: dict[str, Opener] = {  # by the class of a step's config
+    **dict.fromkeys(STAGE_OF_CONFIG, _source),
+    **dict.fromkeys(("HoldOutConfig", "HalvesConfig"), _sets),
+    "CompositionConfig": _corpus,
+    "ReadSamplesConfig": _samples,
+    "TokenizeSamplesConfig": _examples,
+    "PromptsConfig": _prompts,
+    "EvaluateConfig": _answers,
+    "AnswersConfig": _written,
+    "SampleConfig": _completions,
 }

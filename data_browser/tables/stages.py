@@ -23,8 +23,10 @@ _CHAIN = (
 
 
 def config_name(attempt: Attempt) -> str:
-    config = attempt.start.identity.get("config")
-    return config.get("$class", "") if isinstance(config, dict) else ""
+    """The class of a step's config if that is one of Marin's, whose code the record lists. Users' may be namesakes."""
+    config, code = attempt.start.identity.get("config"), attempt.start.identity.get("watched") or {}
+    name = config.get("$class", "") if isinstance(config, dict) else ""
+    return name if any(each.endswith(f".{name}") for each in code.get("marin", ())) else ""
 
 
 def stages_around(store: ConfinedStore, attempt: Attempt, near: str = "") -> dict[str, Attempt]:

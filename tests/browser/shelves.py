@@ -34,6 +34,7 @@ NEAR = WEB[30].replace(WEB[30].split()[20], "altered", 1)
 CRAWL = [WEB[20], NEAR, NEAR, WEB[5] + " And more.", WEB[7], *WEB[100:160], *prose(3, 40)]
 # Their lengths in bytes and in tokens are all the same, so only their tokens tell them apart.
 ALIKE = [" " + " ".join(random.Random(seed).sample(WIKI[3].split()[:12], 12)) for seed in range(60)]
+LATE = [*prose(4, 2), NEAR]
 
 
 def by_checksum(texts):
@@ -43,6 +44,7 @@ def by_checksum(texts):
 def planted_corpus(folder):
     sources = {"web": write_source(folder, "web", WEB), "crawl": write_source(folder, "crawl", CRAWL)}
     sources["alike"] = write_source(folder, "alike", ALIKE, curate=False)
+    sources["late"] = write_source(folder, "late", LATE, midtrain_only=True)
     items = [{"question": "What is two and two?", "choices": ["3", "4"], "answer": 1}]
     items.append({"question": QUESTION, "choices": ["the first", "the second"], "answer": 0})
     (folder / "quiz.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))

@@ -4,6 +4,7 @@ import re
 import shutil
 import tarfile
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 from data_browser.tables import search, sources
 from data_browser.views.corpus import document
-from marin import run_steps
+from marin import ExecutorStep, run_steps
 from marin.cli import main
 from marin.data import composition, mix, read_composition, read_stats
 from marin.data.stored.documents import Batch
@@ -59,7 +60,9 @@ def test_pages_run_through_every_shard(shelf):
     assert count_in(settled(shelf, name=READ)) == "200 documents · 1 to 25"
     assert every_number(shelf, name=READ) == list(range(200))
     assert "ends before this page" in shelf.text("source", name=READ, start=200)
-    assert count_in(settled(shelf, name="composition")).startswith(f"{len(WEB + CRAWL + ALIKE)} documents")
+    assert count_in(settled(shelf, name="composition")).startswith(
+        f"{len(WEB + CRAWL + ALIKE + shelves.LATE)} documents"
+    )
 
 
 @pytest.mark.parametrize(
@@ -163,6 +166,11 @@ def test_a_duplicate_stands_beside_the_copy_that_was_kept_or_says_that_none_was(
     assert "Fate Kept" in words(kept) and WEB[30] in kept
 
 
+def test_a_chain_is_followed_out_of_a_source_that_only_midtraining_adds(shelf):
+    (row,) = rows_in(settled(shelf, name="data/late/screen", fate="removed"))
+    assert "The copy that was kept · web, no. 31 , by way of crawl, no. 2" in words(row)
+
+
 def test_a_quotation_stands_beside_its_evaluation_passage(shelf):
     held_out, quoting, giving_away = rows_in(settled(shelf, name=READ, fate="removed"))
     assert "The same document, in an evaluation set · eval/wiki, no. 1" in words(held_out)
@@ -186,11 +194,19 @@ def test_a_document_opens_whole_with_its_stored_tokens(built, shelf, monkeypatch
     assert marks_in(page) == ["Lighthouse"] and "Previous part" in page
 
 
+def test_in_files_a_sources_folder_and_a_token_cache_are_searched_to_their_ends(shelf):
+    folder = shelf.store.path_of(shelf.store.current(READ).url)
+    assert numbers_in(settled(shelf, "files", path=folder, q="last lighthouse")) == [198]
+    cache = next(shard.path for shard in reversed(shards_of(shelf, "data/web/tokenize")) if shard.bytes > 20_000)
+    page = shelf.html("files", path=shelf.store.path_of(str(cache)), q="lighthouse keeper")
+    assert "".join(marks_in(page)).strip() == "Lighthouse keeper"
+
+
 def test_mistaken_addresses_are_explained(shelf):
     for view, query, message in [
         ("source", {"name": "nowhere"}, "no record of 'nowhere'"),
         ("source", {"name": "data/corpus/tokenizer"}, "stores no documents"),
-        ("source", {"name": "composition", "source": "x"}, "It has: alike, crawl, web."),
+        ("source", {"name": "composition", "source": "x"}, "It has: alike, crawl, late, web."),
         ("source", {"name": READ, "fate": "lost"}, "It has: kept, held_out"),
         ("source", {"name": READ, "sort": "colour"}, "no column 'colour'"),
         ("source", {"name": READ, "min_bytes": "1e3"}, "whole number"),
@@ -198,6 +214,20 @@ def test_mistaken_addresses_are_explained(shelf):
         ("document", {"name": READ, "row": 201}, "the table has 200"),
     ]:
         assert message in shelf.text(view, 404, **query)
+
+
+@dataclass(frozen=True)
+class TokenizeConfig:
+    pass
+
+
+def write_own_stats(config, ctx):
+    (ctx.output / "stats.json").write_text("{}")
+
+
+def test_a_users_step_is_not_taken_for_its_namesake(site):
+    run_steps([ExecutorStep("own/tokenize", write_own_stats, TokenizeConfig(), version="1")], prefix=site.store.prefix)
+    assert "stores no documents" in site.text("source", 404, name="own/tokenize")
 
 
 def test_what_remains_is_shown_when_steps_were_collected(copy):
@@ -301,7 +331,7 @@ def test_a_cell_opens_its_documents_and_next_walks_through_them(built, shelf, ta
     cell = next(cell for cell in read_composition("composition", prefix=built[0] / "store")["cells"] if cell["tokens"])
     tab.goto(shelf.url("composition"))
     tab.locator(".heat td a").first.click()
-    expect(tab.locator("#count")).to_contain_text(f"{cell['documents']} of 365 documents match")
+    expect(tab.locator("#count")).to_contain_text(f"{cell['documents']} of 368 documents match")
     tab.get_by_label("Sort", exact=True).select_option("-length")
     expect(tab.locator("[aria-sort=descending]")).to_have_text("Length")
     expect(tab.locator("#documents[data-unfinished]")).to_have_count(0)

@@ -47,6 +47,7 @@ def _table(visit: Visit, choices: Choices, start: int, began: float) -> Shown:
     found = find(collection, choices.query, start, start + ROWS, max(began + _SEARCH_SECONDS - time.monotonic(), 0.1))
     rows = read_rows(collection, found.places, choices.phrase)
     details = details_of(collection, {place: row.values for place, row in rows.items()}, began + _PAGE_SECONDS)
+    problems = [*found.problems, *(each.problem for each in (*rows.values(), *details.values()))]
     listed = min(found.count, MOST_HELD) if choices.query.sort else found.count
 
     def link(**changes: Any) -> str | None:
@@ -65,6 +66,7 @@ def _table(visit: Visit, choices: Choices, start: int, began: float) -> Shown:
         "listed": listed,
         "rows": rows,
         "details": details,
+        "problems": list(dict.fromkeys(filter(None, problems))),
         "link": link,
         "open_row": functools.partial(choices.link_to, visit),
         "open_other": functools.partial(document_link, visit),
