@@ -10,7 +10,7 @@ from marin.scaling import Forecast, Verdict, judge_run
 from marin.scaling.verdict import find_spikes
 from marin.train import Run
 from marin.train.columns import MetricColumns, read_columns
-from marin.train.run_records import RunRecord, settings_of
+from marin.train.run_records import RunRecord
 from marin.train.runs import run_name, run_of
 
 
@@ -62,10 +62,7 @@ def history_of(store: ConfinedStore, attempt: Attempt, *, whole: bool = True) ->
 
 
 def _read(store: ConfinedStore, attempt: Attempt, *, metrics: bool = True) -> Run:
-    name = run_name(attempt.entry.name)
-    if metrics and attempt.status == "done" and not attempt.gone:
-        return replace(read_columns(attempt.content.path), name=name, config=settings_of(attempt.start))
-    return run_of(store, attempt, name, metrics=metrics)
+    return run_of(store, attempt, run_name(attempt.entry.name), metrics=metrics, read=read_columns)
 
 
 def _stored(prefix: str, name: str, key: str, attempt: int, digest: str, *, metrics: bool) -> History:

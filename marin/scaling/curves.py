@@ -76,12 +76,12 @@ def interpolate(pairs: list[tuple[float, float]], x: float) -> float:
 
 def curve_of(name: str, run: Run) -> Curve:
     """The curve of a run that Marin trained."""
-    steps = [metric.step for metric in run.metrics]
+    steps, columns = run.column("step"), {name: run.column(name) for name in HEALTH_FIGURES}
     points, start = [], 0
     for evaluation in run.evaluations:
         end = bisect.bisect_right(steps, evaluation.step)
-        window, start = run.metrics[start:end], end
-        known = {name: [x for row in window if (x := getattr(row, name)) is not None] for name in HEALTH_FIGURES}
+        known = {name: [x for x in column[start:end] if x is not None] for name, column in columns.items()}
+        start = end
         health = {name: statistics.median(values) for name, values in known.items() if values}
         if evaluation.tokens:
             scores = {f"loss.{name}": loss for name, loss in evaluation.losses.items()}

@@ -145,7 +145,9 @@ def judge(curve: Curve, forecast: Forecast, training: Sequence[tuple[float, floa
 
 def judge_run(run: Run, forecast: Forecast) -> Verdict:
     """The verdict on a run that Marin trained, or is training."""
-    training = [(metric.tokens / run.total_tokens, metric.loss) for metric in run.metrics]
+    training = list(
+        zip([tokens / run.total_tokens for tokens in run.column("tokens")], run.column("loss"), strict=True)
+    )
     verdict = judge(curve_of(run.name or "run", run), forecast, training)
     forks = [
         f"The run was forked after update {join.step:,}, so it may not have been trained as its rungs were."
@@ -268,7 +270,7 @@ def find_spikes(series: Sequence[tuple[float, float]]) -> list[Spike]:
     losses = [loss for _, loss in series]
     spikes: list[Spike] = []
     previous = -_SPIKE_WINDOW
-    for index in range(_SPIKE_LEAST_HISTORY, len(series)):
+    for index in _risen(losses):
         progress, loss = series[index]
         window = losses[max(0, index - _SPIKE_WINDOW) : index]
         if loss <= min(window) * (1 + _SPIKE_LEAST):
@@ -284,6 +286,18 @@ def find_spikes(series: Sequence[tuple[float, float]]) -> list[Spike]:
                 spikes[-1] = Spike(progress, loss, spikes[-1].usual)
             previous = index
     return spikes
+
+
+def _risen(losses: Sequence[float]) -> list[int]:
+    """The indices of the losses that rise far enough to be a spike. A long run has few, and the rest need no look."""
+    import numpy as np
+
+    if len(losses) <= _SPIKE_LEAST_HISTORY:
+        return []
+    values = np.array(losses, float)
+    usual = np.median(np.lib.stride_tricks.sliding_window_view(values[:-1], _SPIKE_LEAST_HISTORY), axis=1)
+    rise = values[_SPIKE_LEAST_HISTORY:] - usual
+    return (np.flatnonzero(rise > _SPIKE_LEAST * usual) + _SPIKE_LEAST_HISTORY).tolist()
 
 
 def _health(figure: str, curve: Curve, forecast: Forecast) -> list[Health]:

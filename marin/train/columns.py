@@ -58,6 +58,8 @@ class MetricColumns(Sequence[Metric]):
         array = self.arrays[name]
         if name in _COUNTS:
             return array.astype(np.int64).tolist()
+        if name == "loss":  # which is never None
+            return array.tolist()
         return np.where(np.isfinite(array), array, None).tolist()  # type: ignore[call-overload]
 
     def medians(self) -> dict[str, float]:
@@ -71,12 +73,16 @@ class MetricColumns(Sequence[Metric]):
 
 def read_columns(folder: UPath) -> Run:
     """What `read_history` gives, with `MetricColumns` as its metrics, to which nothing can be appended."""
-    run, metrics = read_history(folder, metrics=False), MetricColumns.of([])
-    if lines := (folder / METRICS_FILE).read_bytes():
-        table = pyarrow.json.read_json(pa.BufferReader(lines)).flatten()
+    try:
+        table = pyarrow.json.read_json(pa.BufferReader((folder / METRICS_FILE).read_bytes())).flatten()
+    except pa.ArrowInvalid:  # Arrow takes neither an empty file nor the NaN that Python's JSON writes
+        run = read_history(folder)
+        metrics = MetricColumns.of(run.metrics)
+    else:
+        run = dataclasses.replace(read_history(folder, metrics=False), speeds=read_speeds(folder))
         arrays = {
             name.removeprefix("figures."): table[name].cast(pa.float64(), safe=False).to_numpy()
             for name in table.column_names
         }
         metrics = MetricColumns({name: arrays[name] for name in _USUAL} | arrays)
-    return dataclasses.replace(run, metrics=metrics, speeds=read_speeds(folder))  # type: ignore[arg-type]
+    return dataclasses.replace(run, metrics=metrics)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from marin import Input, MarinError
@@ -18,7 +18,7 @@ from marin.executor.step import KEY, check_name
 from marin.executor.store import records
 from marin.executor.store.storage import storage_for
 from marin.executor.upkeep import catalog
-from marin.train.history import Run, read_history, run_from, stored_row, summary_of
+from marin.train.history import Run, Speed, read_history, run_from, stored_row, summary_of
 from marin.train.run_records import Reference, RunRecord, checkpoint_name, checkpoint_steps, settings_of
 
 if TYPE_CHECKING:
@@ -90,8 +90,9 @@ def group_runs(parents: Mapping[str, str | None]) -> dict[str, list[str]]:
 def write_live(run: Run, saved_step: int, logs: UPath) -> None:
     """Publish the metrics since the last checkpoint, so that `marin track` and the browser can follow the run."""
     rows = [stored_row(row) for row in run.metrics[saved_step:]]
+    speeds = [stored_row(row) for row in run.speeds if row.step > saved_step]
     url = str(logs / LIVE_FILE)
-    storage_for(url).write(url, json.dumps({"run": summary_of(run), "metrics": rows}).encode())
+    storage_for(url).write(url, json.dumps({"run": summary_of(run), "metrics": rows, "speeds": speeds}).encode())
 
 
 def find_runs(store: Store, pattern: str, *, earlier: bool = False) -> dict[str, RunRecord]:
@@ -244,29 +245,31 @@ def _latest_phases(store: Store, entries: list[Entry]) -> dict[str, RunRecord]:
     }
 
 
-def run_of(store: Store, attempt: Attempt, name: str, *, metrics: bool = True) -> Run:
-    """The history of one attempt, with its name and its settings."""
+def run_of(
+    store: Store, attempt: Attempt, name: str, *, metrics: bool = True, read: Callable[[UPath], Run] = read_history
+) -> Run:
+    """The history of one attempt, with its name and its settings. `read` may be the faster `read_columns`."""
     if attempt.gone:
         raise _NothingToRead(f"The run {name} was deleted from {store.prefix}. Run its experiment again to rebuild it.")
     if attempt.status == "done":
-        run = read_history(attempt.content.path, metrics=metrics)
+        run = read(attempt.content.path) if metrics else read_history(attempt.content.path, metrics=False)
     else:
         try:
-            run = _unfinished_run(store, attempt)
+            run = _unfinished_run(store, attempt, read)
         except FileNotFoundError:  # its checkpoint was replaced by a newer one while we read
-            run = _unfinished_run(store, attempt)
+            run = _unfinished_run(store, attempt, read)
     return dataclasses.replace(run, name=name, config=settings_of(attempt.start))
 
 
-def _saved_run(attempt: Attempt, checkpoint: Content | Input) -> Run:
+def _saved_run(attempt: Attempt, checkpoint: Content | Input, read: Callable[[UPath], Run]) -> Run:
     """The history in a checkpoint. It is remembered, because a long run's takes seconds to read and watchers poll."""
-    version, known = (str(checkpoint.path), attempt.start.time), _saved.get(attempt.entry.url)
+    version, known = (str(checkpoint.path), attempt.start.time, read), _saved.get(attempt.entry.url)
     if known is None or known[0] != version:
-        known = _saved[attempt.entry.url] = version, read_history(checkpoint.path)
+        known = _saved[attempt.entry.url] = version, read(checkpoint.path)
     return known[1]
 
 
-def _unfinished_run(store: Store, attempt: Attempt) -> Run:
+def _unfinished_run(store: Store, attempt: Attempt, read: Callable[[UPath], Run]) -> Run:
     """The history of a run in progress: that in its last checkpoint, followed by the live rows."""
     url = f"{attempt.logs_url}/{LIVE_FILE}"
     # Read the live rows before the checkpoint, so that a save in between leaves no gap between the two.
@@ -274,19 +277,21 @@ def _unfinished_run(store: Store, attempt: Attempt) -> Run:
     parts = attempt.parts
     saved = None
     if steps := checkpoint_steps(parts):
-        saved = _saved_run(attempt, attempt.entry.part_content(parts[checkpoint_name(steps[-1])]))
+        saved = _saved_run(attempt, attempt.entry.part_content(parts[checkpoint_name(steps[-1])]), read)
     elif start := attempt.start.inputs.get("start"):
-        saved = _saved_run(attempt, store.resolve(start))
+        saved = _saved_run(attempt, store.resolve(start), read)
     if live is None:
         if saved is None:
             raise _NothingToRead(f"{attempt.entry.name} has not reported an update yet. Try again once it trains.")
         return saved
     fields = json.loads(live)
     run = run_from(fields["run"], fields["metrics"])
+    run.speeds = [Speed(**row) for row in fields.get("speeds", ())]
     if saved is None:
         return run
     if run.step < saved.step:
         return saved
-    run.speeds = saved.speeds
-    run.metrics = [*saved.metrics, *(row for row in run.metrics if row.step > saved.step)]
+    saved_step = saved.step
+    run.speeds = saved.speeds + [row for row in run.speeds if row.step > saved_step]
+    run.metrics = saved.metrics + [row for row in run.metrics if row.step > saved_step]
     return run
