@@ -35,8 +35,8 @@ _FIGURES = {
     "loss": ("Loss", "The loss of each batch."),
     "lr": ("Learning rate", "The rate that each update applied to the matrices."),
     "grad_norm": ("Gradient norm", "The length of each update's gradient."),
-    "expert_imbalance": ("Expert imbalance", "How unevenly the tokens are spread over the experts."),
-    "dropped": ("Dropped tokens", "The share of tokens that found their expert full."),
+    "expert_imbalance": ("Expert imbalance", "The busiest expert's load over an even one."),
+    "dropped": ("Dropped tokens", "The share of assignments that found their expert full."),
     "tokens_per_second": ("Throughput", "Tokens a second, without evaluations and saves."),
     "utilisation": ("Utilisation", "The model's FLOPs as a share of the cards' peak."),
     "kl": ("KL from the start", "In nats a token."),
@@ -170,7 +170,7 @@ def outline(steps: np.ndarray, values: np.ndarray) -> Shown:
 
 
 def _short(values: np.ndarray) -> list[float | None]:
-    return [float(f"{value:.6g}") if math.isfinite(value) else None for value in values.tolist()]
+    return [float(f"{value:.7g}") if math.isfinite(value) else None for value in values.tolist()]
 
 
 def _axes(record: RunRecord, history: History) -> dict[str, list[Any]]:

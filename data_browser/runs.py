@@ -117,7 +117,7 @@ class LaunchedRun:
             return False
         return self._store.storage.info(f"{attempt.logs_url}/{LIVE_FILE}") is None
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """Its settings by dotted name, which are on record from its start."""
         try:

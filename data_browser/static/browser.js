@@ -123,7 +123,7 @@ function replacePart(old, fresh) {
 
 function isInUse(part) {
   const selection = getSelection();
-  const edited = (input) => input.value !== input.defaultValue || input.checked !== input.defaultChecked;
+  const edited = (input) => (input.type === "checkbox" ? input.checked !== input.defaultChecked : input.value !== input.defaultValue);
   return [...part.querySelectorAll("input")].some(edited) || (!selection.isCollapsed && part.contains(selection.anchorNode));
 }
 

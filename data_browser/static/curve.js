@@ -81,7 +81,7 @@ class Curve {
       const pixelOf = (step) => frame.pixelOf(placeOf(run.curves, frame.axis, step));
       const columns = inColumns(inDetail(series, run.tiles), run.first, run.last, pixelOf, shows);
       const points = extremes(columns);
-      const mean = smoothing && !series.dots && columns.length > 2 ? smoothed(columns, smoothing) : null;
+      const mean = smoothing && !series.dots && series.column !== "lr" && columns.length > 2 ? smoothed(columns, smoothing) : null;
       return { ...line, pixelOf, points, mean, visible: points.filter(inView) };
     });
     const paths = (points, color, opacity, weight) => ({ points: points.map(({ x, value }) => ({ x, value })), color, opacity, weight });
@@ -106,10 +106,10 @@ class Curve {
 
     this.lines = shown;
     this.marks.replaceChildren(...shown.filter((line) => line.series.column === "loss").flatMap((line) => this.spikeLinks(line, inView)));
-    for (const line of shown) line.reading = element("b");
-    const entry = (line) => element("span", {}, swatch(line.color), element("span", {}, line.name), line.reading);
+    for (const line of shown) line.reading = element("b", {}, readingOf(line, null));
+    const wrappable = (name) => name.split(/(?<=\/)/).flatMap((piece) => [piece, element("wbr")]);
+    const entry = (line) => element("span", {}, swatch(line.color), element("span", {}, ...(line.name ? wrappable(line.name) : [])), line.reading);
     this.legend.replaceChildren(...(shown.length <= MOST_NAMED ? shown.map(entry) : []));
-    this.showAim(null);
   }
 
   yOf(value) {
@@ -191,5 +191,5 @@ function valueRange(lines, log) {
   const all = (sound.length ? sound : values(lines)).map((value) => (log ? Math.log(value) : value));
   const [low, high] = all.length ? [all.reduce((a, b) => Math.min(a, b)), all.reduce((a, b) => Math.max(a, b))] : [0, 1];
   const margin = (high - low) * 0.05 || Math.abs(high) * 0.05 || 0.5;
-  return [log || low < 0 ? low - margin : Math.max(low - margin, 0), high + margin].map((value) => (log ? Math.exp(value) : value));
+  return [log || low < 0 ? low - margin : Math.max(low - margin, -margin / 20), high + margin].map((value) => (log ? Math.exp(value) : value));
 }

@@ -114,6 +114,7 @@ async function draw() {
   if (!charts.length) return;
 
   const width = grid.querySelector("figure").clientWidth - PLOT.left - PLOT.right;
+  if (width <= 0) return;
   frame = frameOf(shownRuns, chosen, width);
   await Promise.all(shownRuns.map(async (run) => {
     [run.first, run.last] = frame.domain.map((place) => stepAt(run.curves, frame.axis, place));

@@ -1,18 +1,22 @@
 """The batch of one update as text, drawn again by the reader that gave it to the run. `marin batch` prints the same."""
 
+from __future__ import annotations
+
 import functools
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from data_browser.histories import address_of, addressed_record, history_of
 from data_browser.store import ConfinedStore, NotFound
 from data_browser.visit import Shown, Visit
 from marin import Input, MarinError
-from marin.data.mixing.provenance import trace_sequences
-from marin.data.mixing.sequences import Sequences
 from marin.posttrain import read_rollouts
 from marin.posttrain.tracing import trace_rows
 from marin.train.config import Leg, sequences_of, shuffle_seed
 from marin.train.run_records import RunRecord, checkpoint_name, checkpoint_steps
+
+if TYPE_CHECKING:  # the readers of tokens load TensorStore, which a server needs only once a batch is asked for
+    from marin.data.mixing.sequences import Sequences
 
 ROWS = 16
 _USUAL_UPDATES = 50  # before the one shown, whose median it is compared with
@@ -41,7 +45,6 @@ def batch(visit: Visit) -> Shown:
     return shown | {
         "run": run,
         "entry": record.attempt.entry,
-        "launch_id": record.attempt.start.launch,
         "kind": kind,
         "step": step,
         "update": run.metrics[step - 1],
@@ -62,6 +65,8 @@ def _on_page(visit: Visit, sources: list[set[str]]) -> tuple[Shown, list[int]]:
 
 
 def _text(visit: Visit, record: RunRecord, step: int) -> Shown:
+    from marin.data.mixing.provenance import trace_sequences
+
     attempt = record.attempt
     legs, sequences, tokenizer = _reader(visit.store.prefix, *attempt.entry.place, attempt.number, attempt.start.token)
     indices = sequences_of(legs, step)
@@ -81,6 +86,8 @@ def _text(visit: Visit, record: RunRecord, step: int) -> Shown:
 @functools.lru_cache(maxsize=2)
 def _reader(prefix: str, name: str, key: str, attempt: int, token: str) -> tuple[tuple[Leg, ...], Sequences, Input]:
     """A run's sequences, which take a pass over every source's tables to set up. `token` is only for the cache."""
+    from marin.data.mixing.sequences import Sequences
+
     store = ConfinedStore(prefix)
     record = RunRecord(store, store.entry(name, key).attempt(attempt))
     legs, tokenizer = record.legs_with_data(), record.resolve(record.tokenizer)

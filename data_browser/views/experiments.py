@@ -39,7 +39,8 @@ def _outcome(visit: Visit, state: LaunchState) -> Shown | None:
         return None
     try:
         subject = min(runs, key=_rank) if len(runs) > 1 else runs[0]
-        standing = standing_of(store, state, subject, subject.history())
+        is_judged = bool(state.launch.steps[subject.phases[0].name]["after"])  # a verdict looks at every update
+        standing = standing_of(store, state, subject, subject.history(whole=is_judged))
         last = LaunchedRun(store, state, [*runs_of(state.launch)][-1])
         sequel = last.history(whole=False) if "method" in last.settings and last.name != subject.name else None
         found = [read_report(store.output_of(attempt)) for _, attempt in reports(visit, state)]

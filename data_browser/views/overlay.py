@@ -38,14 +38,18 @@ def overlay(visit: Visit) -> Shown:
     if not rows or not {name for row in rows for name in row.names} >= set(asked):  # such as in a link to an old run
         rows = _rows(distinct_runs(visit, (each for each in visit.store.newest_launches() if isinstance(each, Launch))))
     chosen = [_row_called(visit, rows, name).title for name in asked]
-    for row, history in zip(rows, visit.store.storage.map(_summary, rows), strict=True):
-        settings = row.launched.settings
-        row.settings = _publishable(visit, settings) if visit.audience.published else settings
+    for row in rows:
+        row.settings = _publishable(visit, row.launched.settings) if visit.audience.published else row.launched.settings
+    first = _first_choice(rows)
+    chosen = chosen if asked or visit.text("chosen") else first
+    # The charts will need the whole of these, and any damage to them is best named here.
+    drawn = chosen[:_MOST_AT_FIRST]
+    histories = visit.store.storage.map(lambda row: row.launched.history(whole=row.title in drawn), rows)
+    for row, history in zip(rows, histories, strict=True):
         if isinstance(history, History):
             row.run, row.curves = history.run, curves_link(visit, row.launched.attempt, history.run)
         else:
             row.note = history
-    first = _first_choice(rows)
     if visit.audience.published:
         for each in AXES:  # these pages have been shared since before the axis was chosen in the page
             visit.link("overlay", x=each)
@@ -53,7 +57,7 @@ def overlay(visit: Visit) -> Shown:
     return {
         "rows": rows,
         "first": first,
-        "chosen": chosen if asked or visit.text("chosen") else first,
+        "chosen": chosen,
         "settings": sorted(differing_settings(configs), key=lambda name: sum(name not in each for each in configs)),
         "axes": AXES,
         "axis": axis,
@@ -66,10 +70,6 @@ def _first_choice(rows: list[Row]) -> list[str]:
     started = sorted((row for row in rows if row.launched.started), key=lambda row: row.launched.state not in ACTIVE)
     alike = [row for row in started if row.settings.get("method.kind") == started[0].settings.get("method.kind")]
     return [row.title for row in alike[:_MOST_AT_FIRST]]
-
-
-def _summary(row: Row) -> History | str:
-    return row.launched.history(whole=False)
 
 
 def _publishable(visit: Visit, settings: dict[str, Any]) -> dict[str, Any]:

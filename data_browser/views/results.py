@@ -1,7 +1,6 @@
 """What a launch came to: its reports, and the scores of its models."""
 
 from data_browser.findings import is_report
-from data_browser.runs import runs_of
 from data_browser.states import result_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
 from data_browser.visit import Shown, Visit
@@ -23,7 +22,8 @@ def report(visit: Visit) -> str:
 
 
 def scores(visit: Visit) -> Shown:
-    launch = visit.launch(runs_of)
+    recent = {launch.id for launch in visit.launches()}
+    launch = visit.launch(lambda each: each.id in recent and visit.state(each).holding(SCORES_FILE))
     if launch is None:
         return {"evaluations": [], "live": True}
     state, evaluations = visit.state(launch), []

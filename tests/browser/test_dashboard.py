@@ -141,6 +141,8 @@ def test_columns_hold_what_rows_do(tmp_path):
     for name in ("step", "tokens", "loss", "dropped"):
         assert whole.column(name) == run.column(name)
     assert list(MetricColumns.of(rows[:1]) + rows[1:]) == list(whole.metrics)
+    write_history(dataclasses.replace(run, metrics=[dataclasses.replace(rows[0], dropped=np.nan)]), tmp_path)
+    assert read_columns(tmp_path).column("dropped") == [None]
     write_history(dataclasses.replace(run, metrics=[]), tmp_path)
     assert read_columns(tmp_path).step == 0
 

@@ -36,7 +36,7 @@ def tiny(tmp_path_factory):
 
 @contextlib.contextmanager
 def training(tiny, name, backend):
-    """A driver whose run would take hours."""
+    """A driver, in a process of its own: the trainer needs an event loop, and Playwright has this one's."""
     arguments = [tiny.folder, name, "--prefix", tiny.prefix, "--backend", backend]
     command = [sys.executable, trainee.__file__, *map(str, arguments)]
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}) as driver:
@@ -44,11 +44,6 @@ def training(tiny, name, backend):
             yield driver
         finally:
             driver.send_signal(signal.SIGINT)
-
-
-def last_step(tab):
-    painted(tab)
-    return tab.evaluate("Math.max(0, ...shownRuns.map(lastStep))")
 
 
 def test_a_first_run_shows_at_once_and_is_dead_once_killed(tiny, tab):
@@ -77,9 +72,9 @@ def test_pages_follow_a_run_under_ray_and_keep_the_readers_settings(tiny, tab):
         box.check()
         tab.get_by_label("Smoothing").fill("0.5")
         box.focus()
-        before = last_step(tab)
-        while last_step(tab) == before:
-            tab.wait_for_timeout(200)
+        before = lines(tab)[0]["values"]
+        expect(tab.locator(f"{LOSS} .legend b")).not_to_have_text(tab.locator(f"{LOSS} .legend b").inner_text())
+        assert lines(tab)[0]["values"] != before
         assert len(lines(tab)) == 2
         expect(box).to_be_focused()
         expect(tab.locator("#table input[name=run]:checked")).to_have_count(1)
@@ -91,10 +86,11 @@ def test_pages_follow_a_run_under_ray_and_keep_the_readers_settings(tiny, tab):
 
 
 def test_post_training_has_its_own_curves_and_batches(tiny, tab, capsys):
+    with training(tiny, "tuned", "inline") as driver:
+        assert driver.wait() == 0
     steps = trainee.tuned(tiny)
-    outcome = run_steps(steps, prefix=tiny.prefix)
     with serving(tiny.prefix) as site:
-        for step, leading in zip(steps, ["Held-out loss", "Margin, held out", "Reward, held out"], strict=True):
+        for step, leading in zip(steps, ["Held-out loss", "Reward"], strict=True):
             run = read_run(step.name, prefix=tiny.prefix)
             tab.goto(site.url("voyage", run=step.name))
             assert titles(tab)[0] == leading
@@ -104,17 +100,16 @@ def test_post_training_has_its_own_curves_and_batches(tiny, tab, capsys):
             for name in run.evaluations[0].figures:
                 expect(tab.locator(f"[data-chart='held_out/{name}'] svg")).to_be_visible()
 
-        for step in steps[:2]:
-            capsys.readouterr()
-            assert main(["batch", step.name, "2", "--json", "--prefix", str(tiny.prefix)]) == 0
-            chats = [chat for row in json.loads(capsys.readouterr().out)["sequences"] for chat in row["conversations"]]
-            tab.goto(site.url("batch", name=step.name, step=2))
-            trained = [piece["text"] for chat in chats for piece in chat["pieces"] if piece["trained"]]
-            assert tab.locator(".excerpt .trained").all_text_contents() == trained
+        assert main(["batch", "sft", "2", "--json", "--prefix", str(tiny.prefix)]) == 0
+        rows = json.loads(capsys.readouterr().out)["sequences"]
+        pieces = [piece for row in rows for chat in row["conversations"] for piece in chat["pieces"]]
+        tab.goto(site.url("batch", name="sft", step=2))
+        trained = tab.locator(".excerpt .trained").all_text_contents()
+        assert trained == [piece["text"] for piece in pieces if piece["trained"]] != []
         tab.goto(site.url("batch", name="rl", step=1))
-        kept = [each for each in read_rollouts(outcome[steps[2]]) if each.step == 1]
+        kept = [each for each in read_rollouts("rl", prefix=tiny.prefix) if each.step == 1]
         expect(tab.locator(".excerpt .trained")).to_have_count(len(kept))
-        assert "Final loss" in site.text()
+        assert f"Final loss {run.final_loss:.4f} rl" in site.text()
 
 
 def test_a_site_in_a_bucket_is_served_from_there_and_zooms(gcs_prefix, gcs_emulator, tab):
