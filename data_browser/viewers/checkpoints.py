@@ -10,7 +10,7 @@ from data_browser.viewers.excerpts import excerpt
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
 from marin import MarinError
-from marin.model.safetensors_files import TensorFiles
+from marin.model.safetensors_files import read_header
 
 MANIFEST = "manifest.json"
 ARRAYS = 200
@@ -27,7 +27,7 @@ def view_checkpoint(manifest: bytes, window: PageWindow) -> Shown:
 
 def view_safetensors(file: UPath, window: PageWindow) -> Shown:
     try:
-        header = TensorFiles._header(file)
+        header = read_header(file)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise MarinError(f"{file.name} is cut short, or is no safetensors file ({error}).") from None
     arrays = [

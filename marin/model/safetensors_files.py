@@ -52,7 +52,7 @@ class TensorFiles:
     def __init__(self, folder: UPath) -> None:
         def entries_of(name: str) -> dict[str, _Entry]:
             try:
-                return self._header(folder / name)
+                return read_header(folder / name)
             except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise MarinError(
                     f"{name} is missing, cut short or no safetensors file ({error}). Download it again; "
@@ -64,23 +64,6 @@ class TensorFiles:
             headers = list(pool.map(entries_of, shard_names(index) if index.exists() else [SINGLE_FILE]))
         self._entries = {name: entry for header in headers for name, entry in header.items()}
         self.shapes = {name: entry.shape for name, entry in self._entries.items()}
-
-    @staticmethod
-    def _header(file: UPath) -> dict[str, _Entry]:
-        entries = {}
-        size, length = file.fs.size(file.path), int.from_bytes(_read(file, 0, 8), "little")
-        if length > min(size - 8, _MOST_HEADER_BYTES):
-            raise ValueError("it has no header")
-        for name, entry in json.loads(_read(file, 8, 8 + length)).items():
-            if name != "__metadata__":
-                start, end = (8 + length + offset for offset in entry["data_offsets"])
-                _, width = _FLOATS.get(entry["dtype"], (None, None))
-                if not 8 + length <= start <= end <= size or (
-                    width and end - start != width * math.prod(entry["shape"])
-                ):
-                    raise ValueError(f"{name} is not whole")
-                entries[name] = _Entry(file, entry["dtype"], tuple(entry["shape"]), start, end)
-        return entries
 
     def dtype(self, name: str) -> np.dtype:
         import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
@@ -96,3 +79,19 @@ class TensorFiles:
         entry = self._entries[name]
         data = _read(entry.file, entry.start, entry.end)
         return np.frombuffer(data, self.dtype(name)).reshape(self.shapes[name])
+
+
+def read_header(file: UPath) -> dict[str, _Entry]:
+    """Where each array of a safetensors file lies, with its type and shape."""
+    entries = {}
+    size, length = file.fs.size(file.path), int.from_bytes(_read(file, 0, 8), "little")
+    if length > min(size - 8, _MOST_HEADER_BYTES):
+        raise ValueError("it has no header")
+    for name, entry in json.loads(_read(file, 8, 8 + length)).items():
+        if name != "__metadata__":
+            start, end = (8 + length + offset for offset in entry["data_offsets"])
+            _, width = _FLOATS.get(entry["dtype"], (None, None))
+            if not 8 + length <= start <= end <= size or (width and end - start != width * math.prod(entry["shape"])):
+                raise ValueError(f"{name} is not whole")
+            entries[name] = _Entry(file, entry["dtype"], tuple(entry["shape"]), start, end)
+    return entries
