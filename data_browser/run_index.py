@@ -61,5 +61,5 @@ def whole_launch(visit: Visit, launch: Launch) -> Launch:
         same = (other.script, other.scale, other.label) == (launch.script, launch.scale, launch.label)
         return same and keyed(other) > keyed(launch) and main_runs(other) != main_runs(launch)
 
-    fuller = visit.store.latest_launch(is_fuller)
+    fuller = next(filter(is_fuller, visit.launches()), None)
     return whole_launch(visit, fuller) if fuller else launch

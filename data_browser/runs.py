@@ -139,10 +139,8 @@ class LaunchedRun:
         return [step for step in self.phases if step.state in STOPPED]
 
     @property
-    def stoppers(self) -> list[StepState]:
-        """The steps that keep the run from going on: its own that has stopped, or else those that it waits for."""
-        if self.stopped:
-            return self.stopped
+    def blockers(self) -> list[StepState]:
+        """The steps that have stopped short, of all those that the rest of the run needs."""
         needed = {step.name for step in self.phases if step.state not in FINISHED}
         for name, step in reversed(self.launch.steps.items()):
             if name in needed:

@@ -4,6 +4,7 @@
 const PLOT = { left: 54, right: 12, top: 8, bottom: 40, height: 190 };
 const MOST_NAMED = 12;
 const MOST_DOTS = 60;
+const BLOWN_UP = 2; // times the highest value of the sound runs
 const JOINS = { midtrain: "Midtraining", fork: "Fork", cooldown: "Cooldown", ramp: "Larger batch" };
 
 function element(tag, properties = {}, ...children) {
@@ -94,13 +95,15 @@ class Curve {
       this.shape = shape;
     }
     const { view } = this.embedded;
-    view.signal("xs", frame.domain.map((place) => place / frame.unit)).signal("ys", valueRange(shown, logY));
+    const [low, high] = valueRange(shown, logY);
+    view.signal("xs", frame.domain.map((place) => place / frame.unit)).signal("ys", [low, high]);
     view.data("lines", [
       ...shown.map((line) => paths(line.points, line.color, line.mean ? 0.3 : 1, line.series.dots ? 1.8 : 1.2)),
       ...shown.filter((line) => line.mean).map((line) => paths(line.mean, line.color, 1, 2)),
     ]);
     const dotted = shown.filter(({ series, points, visible }) => (series.dots || points.length < 3) && visible.length <= MOST_DOTS);
-    view.data("dots", dotted.flatMap((line) => line.visible.map(({ x, value }) => ({ x, value, color: line.color }))));
+    const dots = dotted.flatMap((line) => line.visible.map(({ x, value }) => ({ x, value, color: line.color })));
+    view.data("dots", dots.filter(({ value }) => low <= value && value <= high));
     view.data("joins", joins.map((join) => ({ x: shown[0].pixelOf(join.step), text: JOINS[join.kind] })).filter(inView));
     await view.runAsync();
 
@@ -187,8 +190,9 @@ function batchLine(aim) {
 // What the y axis must hold. Beside sound runs, one that blew up is cut off, or it would flatten them.
 function valueRange(lines, log) {
   const values = (some) => some.flatMap((line) => (line.visible.length > 1 ? line.visible : line.points).map((point) => point.value));
-  const sound = values(lines.filter((line) => !line.run.curves.diverged));
-  const all = (sound.length ? sound : values(lines)).map((value) => (log ? Math.log(value) : value));
+  const sound = values(lines.filter((line) => !line.run.curves.diverged || line.series.column === "lr"));
+  const ceiling = sound.length ? BLOWN_UP * sound.reduce((most, value) => Math.max(most, Math.abs(value)), 0) : Infinity;
+  const all = values(lines).filter((value) => Math.abs(value) <= ceiling).map((value) => (log ? Math.log(value) : value));
   const [low, high] = all.length ? [all.reduce((a, b) => Math.min(a, b)), all.reduce((a, b) => Math.max(a, b))] : [0, 1];
   const margin = (high - low) * 0.05 || Math.abs(high) * 0.05 || 0.5;
   return [log || low < 0 ? low - margin : Math.max(low - margin, -margin / 20), high + margin].map((value) => (log ? Math.exp(value) : value));

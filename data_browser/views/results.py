@@ -1,10 +1,10 @@
 """What a launch came to: its reports, and the scores of its models."""
 
 from data_browser.findings import is_report
-from data_browser.states import result_of
+from data_browser.states import StepState, result_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
 from data_browser.visit import Shown, Visit
-from marin.evaluate.scores import SCORES_FILE, read_scores
+from marin.evaluate.scores import SCORES_FILE, Scores, read_scores
 from marin.report.reissue import reissued
 from marin.report.step import PAGE_FILE
 
@@ -26,7 +26,8 @@ def scores(visit: Visit) -> Shown:
     launch = visit.launch(lambda each: each.id in recent and visit.state(each).holding(SCORES_FILE))
     if launch is None:
         return {"evaluations": [], "live": True}
-    state, evaluations = visit.state(launch), []
+    state = visit.state(launch)
+    evaluations: list[tuple[StepState, dict[str, Scores], str | None]] = []
     for step in reversed(state.holding(SCORES_FILE)):  # the last to be made is the hero's
         try:
             evaluations.append((step, read_scores(result_of(visit.store, step)), None))

@@ -29,7 +29,9 @@ def reissued(page: str, *, home: str, quotes: bool, public: bool) -> str:
     page = page.replace("<main>", f'<main>\n<nav><a href="{html.escape(home)}">← All experiments</a></nav>', 1)
     if public:
         page = _SETTING.sub(_without_secret, page)
-    return page if quotes else _QUOTATION.sub(_LEFT_OUT, _QUOTING.sub(_LEFT_OUT, page))
+    if quotes:
+        return page.replace("<pre>", '<pre class="sample">')  # which publishing leaves as it is
+    return _QUOTATION.sub(_LEFT_OUT, _QUOTING.sub(_LEFT_OUT, page))
 
 
 def _without_secret(row: re.Match[str]) -> str:

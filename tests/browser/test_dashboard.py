@@ -208,7 +208,7 @@ def test_a_run_that_fails_at_its_start_says_why_on_every_page(site, tmp_path):
     launch(site, made_up("sound", 40), dataclasses.replace(made_up("hero", 80), after=[rung]))
     for view, query in [("", {}), ("voyage", {}), ("voyage", {"run": "rung"}), ("overlay", {})]:
         page = site.text(view, **query)
-        assert "rung failed It failed. FileNotFoundError: no such shard" in page
+        assert re.search("rung [^.]*failed.? It failed. FileNotFoundError: no such shard", page)
         assert "Try again" not in page
     assert HOSTILE not in site.html("overlay")
 
@@ -219,9 +219,10 @@ def test_a_run_that_fails_at_its_start_says_why_on_every_page(site, tmp_path):
 
 
 def test_the_voyage_stays_the_heros_after_a_launch_that_only_finds_a_rung(site):
-    launch(site, *ladder())
+    whole = launch(site, *ladder())
     partial = launch(site, *ladder(), run_only="rung1")
     assert "<h1>rung3</h1>" in site.html("voyage")
+    assert re.findall(r'"voyage\?launch=([^"]*)', site.html()) == [whole, whole]
     assert "See the whole experiment's voyage" in site.text("voyage", launch=partial)
     launch(site, *ladder(lr=0.2), run_only="rung1")
     assert "<h1>rung1</h1>" in site.html("voyage")  # this one is new
