@@ -107,6 +107,19 @@ def test_every_figure_has_a_chart_and_they_share_a_crosshair(long, tab):
     assert 45 < len(lines(tab)[0]["values"]) < 58
 
 
+@pytest.mark.slow
+def test_a_tap_on_a_phone_leads_to_a_batch(long, chromium):
+    with chromium.new_context(viewport={"width": 390, "height": 800}, has_touch=True) as phone:
+        tab = phone.new_page()
+        tab.goto(long.url("voyage"))
+        painted(tab)
+        tab.touchscreen.tap(*place(tab, 0.25))
+        link = tab.get_by_role("link", name="Open this update's batch")
+        assert int(link.get_attribute("href").rpartition("=")[2]) == pytest.approx(UPDATES / 4, rel=0.1)
+        box = link.bounding_box()
+        assert 0 <= box["x"] < box["x"] + box["width"] <= 390
+
+
 def test_each_axis_places_the_updates(long):
     script = long.html("curves", name="long")
     axes = json.loads(script.partition(" = ")[2].rstrip(";\n"))["axes"]
