@@ -21,11 +21,12 @@ setup: .venv/.ready $(if $(filter 1,$(GPU)),.venv/.cuda)
 hero: setup
 	$(BIN)/python experiments/hero_535b.py $(ARGS)
 
-# The long tests run the example scripts and the manual's code, or take gangs through faults on a cluster.
+# The long tests run the example scripts and the manual's code, watch live runs in a browser, or take gangs through faults.
 # Those of the hero script stay with the suite.
 HERO_TESTS := $(patsubst %,tests/experiments/test_%.py,hero_535b golden_keys machines)
 EXAMPLE_TESTS := $(filter-out $(HERO_TESTS),$(wildcard tests/experiments/test_*.py)) tests/docs/test_examples.py
-LONG_TESTS := $(EXAMPLE_TESTS) tests/train/test_cluster.py tests/executor/backends/test_cluster.py tests/infra/test_slurm.py
+LONG_TESTS := $(EXAMPLE_TESTS) $(wildcard tests/browser/test_long_*.py) \
+	tests/train/test_cluster.py tests/executor/backends/test_cluster.py tests/infra/test_slurm.py
 PYTEST_ON_TWO_CORES := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test: setup
