@@ -1,5 +1,6 @@
 """Which results hold documents, and the tables of each."""
 
+import concurrent.futures
 import contextlib
 import functools
 import re
@@ -14,7 +15,7 @@ from upath import UPath
 from data_browser.store import UNREADABLE, ConfinedStore, NotFound
 from data_browser.tables import conversations
 from data_browser.tables.conversations import ExampleTable, LineTable, ListTable, SampleTable
-from data_browser.tables.sources import ShardTable, SourceTable, attempt_of, confined, input_of
+from data_browser.tables.sources import ShardTable, SourceTable, attempt_of, confined, input_of, output_of
 from data_browser.tables.stages import STAGE_OF_CONFIG, config_name, stages_around
 from data_browser.tables.table import Address, Collection, Document, Layout, Table
 from marin import Input
@@ -37,8 +38,10 @@ type Opener = Callable[[ConfinedStore, Attempt], Collection]
 _ROLLOUTS = f"{FEED}/{ROLLOUTS_FILE}"
 _PAIR = re.compile(r"model(\d+)-(.+)")
 _EXAMPLES_IN_MEMORY = 16_000_000
+_PATIENCE_SECONDS = 0.2
 _opened: cachetools.LRUCache = cachetools.LRUCache(8)
-_opening = threading.Lock()
+_sources: cachetools.TTLCache = cachetools.TTLCache(8, 60)  # for a minute, a source's steps are not looked up again
+_opening, _finders = threading.Lock(), concurrent.futures.ThreadPoolExecutor(4)
 
 
 def opener_of(attempt: Attempt) -> Opener | None:
@@ -51,21 +54,38 @@ def opener_of(attempt: Attempt) -> Opener | None:
     return None if opener is _answers and not _answer_files(attempt) else opener
 
 
-def open_collection(store: ConfinedStore, attempt: Attempt) -> Collection:
-    """A result's tables. They are kept between visits, and with them what has been learned about their shards."""
+def open_collection(store: ConfinedStore, attempt: Attempt, *, hurried: bool = False) -> Collection:
+    """A result's tables. They are kept between visits, and with them what has been learned about their shards.
+
+    Finding a source's later steps takes several listings of a bucket. If those are slow, a `hurried` visit gets the
+    documents alone, as a collection that `is_provisional`.
+    """
     opener = opener_of(attempt)
     if opener is None:
         raise NotFound(f"{attempt.entry.name} stores no documents or conversations. Its files are on its step's page.")
-    used = [attempt]
-    if opener is _source:  # its table gains columns as the later steps finish
-        stages = stages_around(store, attempt)
-        used, opener = list(stages.values()), functools.partial(_source, stages=stages)
-    key = (attempt.url, *((each.url, each.start.token, each.gone) for each in used))
+    key = attempt.url, attempt.start.token, attempt.gone
+    if opener is not _source:
+        return _remembered(key, lambda: opener(store, attempt))
+    with _opening:
+        if key not in _sources:
+            _sources[key] = _finders.submit(_source, store, attempt)
+        finding = _sources[key]
+    can_hurry = hurried and STAGE_OF_CONFIG[config_name(attempt)] == "read"
+    if not concurrent.futures.wait([finding], _PATIENCE_SECONDS if can_hurry else None).done:
+        table = ShardTable(store, _address(attempt), output_of(store, attempt))
+        return Collection(Layout("document"), {"": lambda: table}, is_provisional=True)
+    if finding.exception() or not finding.result().layout.topics:  # it may gain columns at any moment
+        with _opening:
+            _sources.pop(key, None)
+    return finding.result()
+
+
+def _remembered(key: tuple, make: Callable[[], Collection]) -> Collection:
     with _opening:
         found = _opened.get(key)
-    opened = found or opener(store, attempt)
+    made = found or make()
     with _opening:
-        return _opened.setdefault(key, opened)
+        return _opened.setdefault(key, made)
 
 
 def _address(attempt: Attempt, source: str = "") -> Address:
@@ -77,35 +97,41 @@ def _layout_of_source(is_screened: bool, topics: list[str]) -> Layout:
     return Layout("document", columns, FATES if is_screened else (), topics)
 
 
-def _source(store: ConfinedStore, attempt: Attempt, stages: Mapping[str, Attempt] | None = None) -> Collection:
-    table = _source_table(store, attempt, stages or stages_around(store, attempt))
-    topics = []
-    if "sort" in table.stages:
-        with contextlib.suppress(*UNREADABLE):  # the documents can be read without them
-            topics = read_topics(input_of(store, table.stages["sort"].start.inputs["topics"]))["names"]
-    return Collection(_layout_of_source("screen" in table.stages, topics), {"": lambda: table})
+def _source(store: ConfinedStore, attempt: Attempt) -> Collection:
+    stages = stages_around(store, attempt)
+
+    def collection() -> Collection:
+        table, topics = _source_table(store, attempt, stages), []
+        if "sort" in table.stages:
+            with contextlib.suppress(*UNREADABLE):  # the documents can be read without them
+                topics = read_topics(input_of(store, table.stages["sort"].start.inputs["topics"]))["names"]
+        return Collection(_layout_of_source("screen" in table.stages, topics), {"": lambda: table})
+
+    return _remembered(
+        (attempt.url, *((each.url, each.start.token, each.gone) for each in stages.values())), collection
+    )
 
 
 def _source_table(store: ConfinedStore, attempt: Attempt, stages: Mapping[str, Attempt]) -> SourceTable:
     """The documents as they were read. Where those are gone, or came from elsewhere, the first that are still there."""
     present = {stage: each for stage, each in stages.items() if not each.gone}
     if "read" in present and ("screen" in present or "curate" not in present):
-        documents = store.output_of(present["read"])
+        documents = output_of(store, present["read"])
         if "screen" not in present:
             present.pop("tokenize", None)
     elif "curate" in present:
-        documents = store.output_of(present["curate"])
+        documents = output_of(store, present["curate"])
         present.pop("screen", None)
     else:
         ref = attempt.start.inputs.get("documents", {})
-        documents = input_of(store, ref) if "step" in ref else store.output_of(attempt)
+        documents = input_of(store, ref) if "step" in ref else output_of(store, attempt)
     if "tokenize" not in present:
         present.pop("sort", None)
 
     @functools.lru_cache(maxsize=8)
     def table_of(name: str, key: str, number: int, digest: str) -> SourceTable:
         read = attempt_of(store, {"step": name, "key": key, "attempt": number, "digest": digest})
-        store.output_of(read)  # says so if it was collected, since the curated documents have other numbers
+        output_of(store, read)  # says so if it was collected, since the curated documents have other numbers
         found = stages_around(store, read, near=stages["screen"].entry.name)
         return _source_table(store, found.get("screen", read), found)
 
@@ -116,7 +142,7 @@ def _source_table(store: ConfinedStore, attempt: Attempt, stages: Mapping[str, A
 
 
 def _corpus(store: ConfinedStore, attempt: Attempt) -> Collection:
-    corpus, inputs = read_composition(store.output_of(attempt)), attempt.start.inputs
+    corpus, inputs = read_composition(output_of(store, attempt)), attempt.start.inputs
 
     def source(name: str) -> Table:
         read, screen, sort = (inputs[child_path(field, name)] for field in ("read", "removals", "cells"))
@@ -134,7 +160,7 @@ def _corpus(store: ConfinedStore, attempt: Attempt) -> Collection:
 
 
 def _sets(store: ConfinedStore, attempt: Attempt) -> Collection:
-    result, files = store.output_of(attempt), attempt.output.manifest
+    result, files = output_of(store, attempt), attempt.output.manifest
     names = [file.removesuffix(f"/{STATS}") for file in files if file.endswith(f"/{STATS}")]
     openers = {name: functools.partial(ShardTable, store, _address(attempt, name), result / name) for name in names}
     return Collection(Layout("document"), openers)
@@ -145,12 +171,12 @@ def _noun(attempt: Attempt) -> str:
 
 
 def _samples(store: ConfinedStore, attempt: Attempt) -> Collection:
-    table = SampleTable(store, _address(attempt), store.output_of(attempt))
+    table = SampleTable(store, _address(attempt), output_of(store, attempt))
     return Collection(Layout(_noun(attempt)), {"": lambda: table})
 
 
 def _examples(store: ConfinedStore, attempt: Attempt) -> Collection:
-    result, tokenizer = store.output_of(attempt), input_of(store, attempt.start.inputs["tokenizer"])
+    result, tokenizer = output_of(store, attempt), input_of(store, attempt.start.inputs["tokenizer"])
     for part in result.parts.values():
         confined(store, part)
     examples, decoder = read_examples(result, in_memory_bytes=_EXAMPLES_IN_MEMORY), load_tokenizer(tokenizer)
@@ -171,7 +197,7 @@ def _lines(
     def table(name: str, files: list[UPath]) -> Table:
         return LineTable(_address(attempt, name), [confined(store, file) for file in files], document)
 
-    named = files_of(store.output_of(attempt))
+    named = files_of(output_of(store, attempt))
     return Collection(layout, {name: functools.partial(table, name, files) for name, files in named.items()})
 
 
@@ -217,7 +243,7 @@ def _written(store: ConfinedStore, attempt: Attempt) -> Collection:
 
 
 def _completions(store: ConfinedStore, attempt: Attempt) -> Collection:
-    documents = list(map(conversations.completion_document, read_samples(store.output_of(attempt))))
+    documents = list(map(conversations.completion_document, read_samples(output_of(store, attempt))))
     return Collection(Layout("sample"), {"": lambda: ListTable(_address(attempt), documents)})
 
 

@@ -62,10 +62,17 @@ def attempt_of(store: ConfinedStore, ref: Mapping) -> Attempt:
     return next((each for each in results if each and not each.gone and each.content.digest == ref["digest"]), named)
 
 
-def input_of(store: ConfinedStore, ref: Mapping) -> Input:
-    result = store.output_of(attempt_of(store, ref)) / ref.get("subpath", "")
+def output_of(store: ConfinedStore, attempt: Attempt, subpath: str = "") -> Input:
+    """Like the store's, without listing the entry again: on a bucket, listings take most of a first page's time."""
+    if attempt.gone:
+        return store.output_of(attempt)  # which says so
+    result = attempt.entry.resolve({"step": attempt.entry.name, "attempt": attempt.number, "subpath": subpath})
     confined(store, result.path)
     return result
+
+
+def input_of(store: ConfinedStore, ref: Mapping) -> Input:
+    return output_of(store, attempt_of(store, ref), ref.get("subpath", ""))
 
 
 @dataclass(frozen=True)
@@ -190,7 +197,7 @@ class SourceTable(ShardTable):
         return np.cumsum([0, *(removed < self.counts)]).tolist()
 
     def _read_stage(self, stage: str) -> _Sharded:
-        result = self.store.output_of(self.stages[stage])
+        result = output_of(self.store, self.stages[stage])
         return _Sharded(result, read_stats(result)["shards"])
 
     @property

@@ -1,5 +1,6 @@
 """Finding the other steps that a source passed through, from any one of them."""
 
+import contextlib
 import posixpath
 
 from data_browser.store import UNREADABLE, ConfinedStore
@@ -42,33 +43,43 @@ def stages_around(store: ConfinedStore, attempt: Attempt, near: str = "") -> dic
         if "step" in ref and STAGE_OF_CONFIG.get(config_name(earlier := attempt_of(store, ref))) == before:
             found[before] = earlier
     later: dict[str, Attempt] = {}
+    tried = []
     for launch in store.newest_launches(every=False, also=attempt.start.launch) if own != "sort" else ():
-        if isinstance(launch, Launch):
-            later = max(later, _later_stages(store, launch, own, attempt, near or attempt.entry.name), key=len)
-            if "sort" in later:
-                break
+        places = _later_places(launch, own, attempt, near or attempt.entry.name) if isinstance(launch, Launch) else {}
+        if len(places) > len(later) and places not in tried:
+            tried.append(places)
+            later = max(later, _finished(store, own, attempt, places), key=len)
+        if "sort" in later:
+            break
     return found | later
 
 
-def _later_stages(store: ConfinedStore, launch: Launch, own: str, attempt: Attempt, near: str) -> dict[str, Attempt]:
-    def place(name: str) -> tuple[str, str | None]:
-        return launch.steps[name].get("stored_as", name), launch.steps[name]["key"]
+def _later_places(launch: Launch, own: str, attempt: Attempt, near: str) -> dict[str, tuple[str, str]]:
+    """By stage, the name and the key of each step that follows this one in a launch."""
+    places = {name: (step.get("stored_as", name), step["key"]) for name, step in launch.steps.items() if step["key"]}
+    chain = {own: {name for name, place in places.items() if place == attempt.entry.place}}
+    for stage, before, _ in _CHAIN:
+        named = (name for name in places if name.endswith(f"/{stage}"))
+        if readers := [name for name in named if chain.get(before, set()) & set(launch.steps[name]["inputs"])]:
+            chain[stage] = {max(readers, key=lambda n: (len(posixpath.commonpath([n, near])), -n.count("/")))}
+    return {stage: places[names.pop()] for stage, names in chain.items() if stage != own}
 
-    found, names = {own: attempt}, {name for name in launch.steps if place(name) == attempt.entry.place}
+
+def _finished(
+    store: ConfinedStore, own: str, attempt: Attempt, places: dict[str, tuple[str, str]]
+) -> dict[str, Attempt]:
+    """Of those later steps, the ones up to the first that has no result of this step's documents."""
+
+    def result_at(place: tuple[str, str]) -> Attempt | None:
+        with contextlib.suppress(*UNREADABLE):  # its own page says what is wrong with it
+            result = store.entry(*place).result
+            return result if result and not result.gone and result.start else None
+        return None
+
+    results, found = dict(zip(places, store.storage.map(result_at, places.values()), strict=True)), {own: attempt}
     for stage, before, field in _CHAIN:
-        if before not in found:
-            continue
-        readers = [n for n, step in launch.steps.items() if n.endswith(f"/{stage}") and names & set(step["inputs"])]
-        readers.sort(key=lambda name: (-len(posixpath.commonpath([name, near])), name.count("/")))
-        for name in readers:
-            stored_as, key = place(name)
-            try:
-                result = store.entry(stored_as, key).result if key else None
-                if result and not result.gone and _has_read(result, field, found[before]):
-                    found[stage], names = result, {name}
-                    break
-            except UNREADABLE:
-                continue  # its own page says what is wrong with it
+        if before in found and (result := results.get(stage)) and _has_read(result, field, found[before]):
+            found[stage] = result
     return {stage: result for stage, result in found.items() if stage != own}
 
 

@@ -113,10 +113,15 @@ class Collection:
     """The tables of one result, by name: a corpus's sources, say. Each is opened when it is first needed."""
 
     def __init__(
-        self, layout: Layout, openers: Mapping[str, Callable[[], Table]], totals: Mapping[str, int] | None = None
+        self,
+        layout: Layout,
+        openers: Mapping[str, Callable[[], Table]],
+        totals: Mapping[str, int] | None = None,
+        *,
+        is_provisional: bool = False,
     ) -> None:
         self.layout, self.names, self._totals = layout, list(openers), dict(totals or {})
-        self.identity = object()
+        self.identity, self.is_provisional = object(), is_provisional
         once = cachetools.cached(cachetools.LRUCache(_OPEN_TABLES), condition=threading.Condition())
         self.open: Callable[[str], Table] = once(lambda name: openers[name]())
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data_browser.tables import search, sources
+from data_browser.tables import opening, search, sources
 from data_browser.views.corpus import document
 from marin import ExecutorStep, run_steps
 from marin.cli import main
@@ -108,6 +108,17 @@ def test_a_search_that_is_not_finished_shows_its_matches_and_never_says_nothing(
     finally:
         gate.set()
     assert numbers_in(settled(copy, name=READ, q="lighthouse")) == [198]
+
+
+def test_the_first_page_does_not_wait_for_the_later_steps_to_be_found(copy, monkeypatch):
+    gate, stages_around = threading.Event(), opening.stages_around
+    monkeypatch.setattr(opening, "stages_around", lambda *given: gate.wait(120) and stages_around(*given))
+    try:
+        page = copy.html("source", name=READ)
+        assert numbers_in(page) == list(range(25)) and "data-live" in page and "Held out" not in page
+    finally:
+        gate.set()
+    assert "Held out" in settled(copy, name=READ)
 
 
 def test_a_shard_that_cannot_be_read_is_named_and_the_others_are_searched(copy, tmp_path):

@@ -50,10 +50,11 @@ def result_named(visit: Visit) -> Attempt:
     return entry.result
 
 
-def choices_of(visit: Visit, attempt: Attempt, usual_fate: str = "") -> Choices:
-    collection = open_collection(visit.store, attempt)
-    layout, given = collection.layout, {name: visit.text(name) for name in PARAMETERS}
+def choices_of(visit: Visit, attempt: Attempt, usual_fate: str = "", *, hurried: bool = False) -> Choices:
+    given = {name: visit.text(name) for name in PARAMETERS}
     given["fate"] = given["fate"] or usual_fate
+    collection = open_collection(visit.store, attempt, hurried=hurried and not any(given.values()))
+    layout = collection.layout
     given["q"] = " ".join(given["q"].split())
     if len(given["q"]) > LONGEST_PHRASE:
         raise NotFound(f"The search has {len(given['q']):,} characters. Shorten it to {LONGEST_PHRASE}.")

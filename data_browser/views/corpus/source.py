@@ -23,7 +23,7 @@ _ORDERS |= {name: (f"First {name} first", f"Last {name} first") for name in ("st
 
 def all_documents(visit: Visit) -> Shown:
     began = time.monotonic()
-    choices = choices_of(visit, result_named(visit))
+    choices = choices_of(visit, result_named(visit), hurried=True)
     table = _table(visit, choices, visit.number("start"), began)
     entry, is_corpus = choices.attempt.entry, config_name(choices.attempt) == "CompositionConfig"
     return {
@@ -71,7 +71,7 @@ def _table(visit: Visit, choices: Choices, start: int, began: float) -> Shown:
         "open_row": functools.partial(choices.link_to, visit),
         "open_other": functools.partial(document_link, visit),
         "label_of": label_of,
-        "live": found.running or any(each.pending for each in details.values()),
+        "live": found.running or collection.is_provisional or any(each.pending for each in details.values()),
     }
 
 
