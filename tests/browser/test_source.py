@@ -91,7 +91,9 @@ def test_the_count_and_the_pages_of_a_search_are_exact_beyond_what_it_holds(shel
     assert "Nothing matches. Every document was searched." in settled(shelf, name=READ, q="a.*b")
 
 
-def test_a_search_that_is_not_finished_shows_its_matches_and_never_says_nothing(copy, monkeypatch):
+@pytest.fixture
+def gate(monkeypatch):
+    """Searches get no further than the sixth shard until it is set."""
     gate, texts = threading.Event(), sources.ShardTable.texts
 
     def held_up(table, shard):
@@ -99,15 +101,29 @@ def test_a_search_that_is_not_finished_shows_its_matches_and_never_says_nothing(
         return texts(table, shard)
 
     monkeypatch.setattr(sources.ShardTable, "texts", held_up)
-    try:
-        late = copy.html("source", name=READ, q="lighthouse")
-        assert "Searching" in count_in(late) and "data-live" in late and "nothing" not in words(late).lower()
-        while not rows_in(early := copy.html("source", name=READ, q="straße")):
-            assert "Searching" in early
-        assert count_in(early).startswith("Searching: 1 found so far")
-    finally:
-        gate.set()
+    yield gate
+    gate.set()
+
+
+def test_a_search_that_is_not_finished_shows_its_matches_and_never_says_nothing(copy, gate):
+    late = copy.html("source", name=READ, q="lighthouse")
+    assert "Searching" in count_in(late) and "data-live" in late and "nothing" not in words(late).lower()
+    while not rows_in(early := copy.html("source", name=READ, q="straße")):
+        assert "Searching" in early
+    assert count_in(early).startswith("Searching: 1 found so far")
+    gate.set()
     assert numbers_in(settled(copy, name=READ, q="lighthouse")) == [198]
+
+
+@slow
+def test_a_match_appears_on_the_open_page_once_it_is_found(copy, gate, tab):
+    from playwright.sync_api import expect
+
+    tab.goto(copy.url("source", name=READ, q="lighthouse"))
+    expect(tab.locator("#count")).to_contain_text("Searching")
+    gate.set()
+    expect(tab.locator("mark")).to_have_text("Lighthouse")
+    expect(tab.locator("#count")).to_contain_text("1 of 200 documents matches")
 
 
 def test_the_first_page_does_not_wait_for_the_later_steps_to_be_found(copy, monkeypatch):

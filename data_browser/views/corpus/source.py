@@ -47,7 +47,7 @@ def _table(visit: Visit, choices: Choices, start: int, began: float) -> Shown:
     found = find(collection, choices.query, start, start + ROWS, max(began + _SEARCH_SECONDS - time.monotonic(), 0.1))
     rows = read_rows(collection, found.places, choices.phrase)
     details = details_of(collection, {place: row.values for place, row in rows.items()}, began + _PAGE_SECONDS)
-    problems = [*found.problems, *(each.problem for each in (*rows.values(), *details.values()))]
+    problems = [*found.problems, *(rows[place].problem or details[place].problem for place in rows)]
     listed = min(found.count, MOST_HELD) if choices.query.sort else found.count
 
     def link(**changes: Any) -> str | None:
