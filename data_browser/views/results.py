@@ -4,7 +4,7 @@ from data_browser.findings import is_report
 from data_browser.states import StepState, result_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
 from data_browser.visit import Shown, Visit
-from marin.evaluate.scores import SCORES_FILE, Scores, read_scores
+from marin.evaluate.scores import SCORES_FILE, Scores, SetScore, TaskScore, read_scores
 from marin.report.reissue import reissued
 from marin.report.step import PAGE_FILE
 
@@ -33,4 +33,9 @@ def scores(visit: Visit) -> Shown:
             evaluations.append((step, read_scores(result_of(visit.store, step)), None))
         except UNREADABLE as error:
             evaluations.append((step, {}, why_unreadable(error)))
-    return {"launch": launch, "evaluations": evaluations, "live": state.live}
+    return {"launch": launch, "evaluations": evaluations, "scores_on": _scores_on, "live": state.live}
+
+
+def _scores_on(models: dict[str, Scores], kind: str, name: str) -> list[SetScore | TaskScore]:
+    """Each model's scores on one of its "sets" or "tasks"."""
+    return [getattr(model, kind)[name] for model in models.values()]
