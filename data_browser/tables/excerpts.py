@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import regex
 
+from data_browser.phrases import UNSPACED
 from marin.data.curation.contamination import NGRAM_WORDS
 from marin.data.curation.minhash import SHINGLE_WORDS
 from marin.data.curation.phrases import SHORTEST
 
 COMPARED_CHARACTERS = 1_000_000
 _LEAD_CHARACTERS = 60  # of an excerpt, before its first mark
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}"
-_WORD = regex.compile(rf"(?V1)[{_UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}\xad]--[{_UNSPACED}]]+")
+_WORD = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}\xad]--[{UNSPACED}]]+")
 
 type Span = tuple[int, int]
 

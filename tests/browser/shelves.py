@@ -23,7 +23,9 @@ def _web():
     texts[7] += f"\n\n{QUOTED}\n\nThat is all."
     texts[9] += f" {QUESTION}"
     texts[11] = f"{HOSTILE} {texts[11]}"
-    texts[13] += " Die Straße zum Cafe\u0301 isn\u2019t (a+b)* long. 東京の\n天気"
+    texts[13] += (
+        " Die Straße zum Cafe\u0301 isn\u2019t (a+b)* long. 東京の\n天気 O\ufb03ce \ufb02ow, \ufb01le sta\ufb00"
+    )
     texts[-2] = " ".join(prose(2, 30)) + " The last\n  Lighthouse keeper"
     return texts
 
