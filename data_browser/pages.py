@@ -17,10 +17,13 @@ import jinja2
 from data_browser.curves import curves
 from data_browser.findings import findings
 from data_browser.privacy import without_machine_paths
+from data_browser.run_index import voyage_link
+from data_browser.runs import runs_of
 from data_browser.states import StepState, title_of
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
 from data_browser.views.batch import batch
 from data_browser.views.corpus import CORPUS_VIEWS
+from data_browser.views.corpus.launches import has_data
 from data_browser.views.experiments import experiment, experiments
 from data_browser.views.files import files
 from data_browser.views.overlay import overlay
@@ -113,7 +116,8 @@ def _fill(view: str, visit: Visit, shown: Shown) -> bytes:
         return visit.link("step", name=state.name, launch=launch.id)
 
     common = {"view": view, "visit": visit, "audience": visit.audience, "link": visit.link, "step_link": step_link}
-    common["findings"] = functools.partial(findings, visit)
+    common |= {each.__name__: functools.partial(each, visit) for each in (findings, voyage_link)}
+    common |= {"has_data": has_data, "runs_of": runs_of}
     defaults = {"launch": None, "live": False, "now": time.time(), "policy": POLICY}
     return _for_audience(_environment().get_template(f"{view}.html").render(defaults | common | shown), visit)
 

@@ -46,6 +46,11 @@ def keyed_run(visit: Visit, label: str) -> tuple[Launch, str]:
     return launch, name if name in runs_in(launch) else runs_in(launch)[0]
 
 
+def voyage_link(visit: Visit, launch: Launch | None) -> str | None:
+    """The voyage of a launch's own experiment, as fully as the store has it."""
+    return visit.link("voyage", launch=launch and whole_launch(visit, launch).id)
+
+
 def whole_launch(visit: Visit, launch: Launch) -> Launch:
     """The launch that has this one's experiment most fully.
 

@@ -5,7 +5,6 @@ from collections import Counter
 from data_browser import layout
 from data_browser.findings import reports
 from data_browser.histories import History
-from data_browser.run_index import whole_launch
 from data_browser.runs import LaunchedRun, main_runs, runs_of
 from data_browser.standing import standing_of
 from data_browser.states import ACTIVE, TROUBLED, LaunchState
@@ -49,7 +48,6 @@ def _outcome(visit: Visit, state: LaunchState) -> Shown | None:
         return None
     return {
         "standing": standing,
-        "voyage": whole_launch(visit, state.launch),
         "rivals": len(runs),
         "sequel": sequel.run if isinstance(sequel, History) else None,
         "stages": next((report["stages"] for report in found if "stages" in report), []),

@@ -237,8 +237,12 @@ def test_the_voyage_stays_the_heros_after_a_launch_that_only_finds_a_rung(site):
     assert "<h1>rung3</h1>" in site.html("voyage")
     assert re.findall(r'"voyage\?launch=([^"]*)', site.html()) == [whole, whole]
     assert "See the whole experiment's voyage" in site.text("voyage", launch=partial)
-    launch(site, *ladder(lr=0.2), run_only="rung1")
+    changed = launch(site, *ladder(lr=0.2), run_only="rung1")
     assert "<h1>rung1</h1>" in site.html("voyage")  # this one is new
+
+    launch(site, made_up("another", 40))
+    for each, voyages in [(partial, [whole, partial]), (changed, [changed, changed])]:
+        assert re.findall(r'"voyage\?launch=([^"]*)', site.html("experiment", launch=each)) == voyages
 
 
 def test_the_front_page_gives_the_best_of_a_sweep(site):
