@@ -70,6 +70,7 @@ def test_pages_run_through_every_shard(shelf):
     [
         ("the LAST lighthouse keeper ", 198, "The last\n  Lighthouse keeper"),
         ("strasse zum café isn't", 13, "Straße zum Cafe\u0301 isn\u2019t"),
+        ("office FLOW, \ufb01le staff", 13, "O\ufb03ce \ufb02ow, \ufb01le sta\ufb00"),
         ("(a+b)*", 13, "(a+b)*"),
         ("の天気", 13, "の\n天気"),
         (HOSTILE, 11, HOSTILE),
@@ -285,6 +286,7 @@ def test_data_shows_the_corpus_of_a_launch_that_ran_only_part_of_its_steps(tmp_p
         corpus = shelves.prepare(spec, vocab_size=300, topics=1)
         steps = [
             composition("composition", corpus),
+            mix("long/mix", corpus, "midtrain", tokens=640, context=32).plan.step,
             mix("mix", corpus, "pretrain", tokens=640, run_tokens=640, context=16).plan.step,
         ]
         run_steps(steps, prefix=str(tmp_path / "store"), backend="inline", run_only=only)
@@ -292,9 +294,10 @@ def test_data_shows_the_corpus_of_a_launch_that_ran_only_part_of_its_steps(tmp_p
     with serving(tmp_path / "store") as site:
         launch(WEB[20:40], "composition")
         assert "of 20 read" in site.text("composition")
+        assert 'href="composition?launch=' in site.html()
         launch(WEB[20:40], "mix")
         page = site.text("composition")
-        assert "of 20 read" in page and "left out the count" in page and "Weights and epochs" in page
+        assert "of 20 read" in page and "left out the count" in page and "Tokens held Pretraining Midtraining" in page
         launch(WEB[20:50], "data/a/read")
         page = site.text("composition")
         assert "not been counted" in page and "What has been read data/a" in page

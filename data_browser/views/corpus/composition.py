@@ -58,7 +58,8 @@ def composition(visit: Visit) -> Shown:
     cells, reads = (inputs_of(counting.steps[counted], field) if corpus else () for field in ("cells", "read"))
     elsewhere = [name for name in accounts if corpus and not inputs_of(mixing.steps[name], "sources").issubset(cells)]
     stored = visit.state(launch).holding(STATS) if not visit.audience.published else []
-    accounts = {name: account for name, account in accounts.items() if name not in elsewhere}
+    in_order = sorted(accounts, key=lambda name: (accounts[name]["phase"] != "pretrain", name.count("/")))
+    accounts = {name: accounts[name] for name in in_order if name not in elsewhere}
     phases = [account["phase"] for account in accounts.values()]
     mixtures = {
         PHASE_TITLES.get(account["phase"], name) if phases.count(account["phase"]) == 1 else name: account
@@ -96,7 +97,10 @@ def _shares_chart(mixtures: Mapping[str, Any], by: str, labels: Mapping[Any, str
     for phase, account in mixtures.items():
         own = {row["name"]: row["share"] for row in account[by]}
         shares[phase] = {labels.get(name, str(name)): own.get(name, 0) for name in names}
-    return with_tooltips(comparison_chart(shares, "Share of the phase's tokens", "%"))
+    chart = comparison_chart(shares, "Share of the phase's tokens", "%")
+    if not mixtures.keys() <= set(PHASE_TITLES.values()):  # steps' names are too long to stand side by side
+        chart["layer"][0]["encoding"]["color"]["legend"] |= {"columns": 1, "labelLimit": 200}
+    return with_tooltips(chart)
 
 
 def corpus_slice(visit: Visit) -> Shown:
