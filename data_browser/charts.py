@@ -10,7 +10,6 @@ from marin.train import Run
 MOST_POINTS = 400
 PALETTE = [*SHADES, GREY]
 _AXES = {
-    "tokens": ("Tokens", "~s"),
     "flops": ("Training FLOPs", "~e"),
     "progress": ("Share of the run", "~%"),
     "position": ("Tokens of context, up to", "~s"),

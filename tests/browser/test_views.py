@@ -123,7 +123,7 @@ def test_edges_are_those_that_no_longer_path_implies():
 
 def test_a_thinned_curve_keeps_its_spike():
     line = [(step, 9.0 if step == 54_321 else 3.0) for step in range(100_000)]
-    rows = lines_chart({"loss": line}, "tokens", "Loss")["data"]["values"]
+    rows = lines_chart({"loss": line}, "position", "Loss")["data"]["values"]
     assert len(rows) <= MOST_POINTS + 1
     assert {"series": "loss", "x": 54_321, "y": 9.0} in rows
 
