@@ -110,6 +110,8 @@ def test_post_training_has_its_own_curves_and_batches(tiny, tab, capsys):
         kept = [each for each in read_rollouts("rl", prefix=tiny.prefix) if each.step == 1]
         expect(tab.locator(".excerpt .trained")).to_have_count(len(kept))
         assert f"Final loss {run.final_loss:.4f} rl" in site.text()
+        for view in ("overlay", "voyage"):  # in a table of runs, a method's own loss says whose it is
+            assert f"rl rl {run.final_loss:.4f}" in site.text(view)
 
 
 def test_a_site_in_a_bucket_is_served_from_there_and_zooms(gcs_prefix, gcs_emulator, tab):
