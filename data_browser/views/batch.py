@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from data_browser.histories import address_of, addressed_record, history_of
-from data_browser.store import ConfinedStore, NotFound
+from data_browser.store import UNREADABLE, ConfinedStore, NotFound, why_unreadable
 from data_browser.visit import Shown, Visit
 from marin import Input, MarinError
 from marin.posttrain import read_rollouts
@@ -26,19 +26,20 @@ def batch(visit: Visit) -> Shown:
     record, step = addressed_record(visit), visit.number("step")
     history = history_of(visit.store, record.attempt)
     run = history.run
-    if not 1 <= step <= run.step:
-        raise NotFound(f"{run.name} has made the updates 1 to {run.step:,}, and no update {step:,}.")
+    last = record.config["stop_step"]  # and not the last on record, since an update that diverges leaves none
+    if not 1 <= step <= last:
+        raise NotFound(f"{record.attempt.entry.name} has the updates 1 to {last:,}, and no update {step:,}.")
     kind = record.method["kind"] if record.method else "text"
     shown: Shown = {"rows": [], "sources": {}, "total": 0, "problem": None, "kept": []}
     try:
         shown |= {"text": _text, "rl": _rollouts}.get(kind, _conversations)(visit, record, step)
-    except MarinError as error:  # the data was collected, and the update's figures still stand
-        shown["problem"] = str(error)
+    except UNREADABLE as error:  # the data was collected or damaged, and the update's figures still stand
+        shown["problem"] = why_unreadable(error)
     earlier = history.columns[max(step - 1 - _USUAL_UPDATES, 0) : step - 1]
 
     def page(step: int, source: str = "", start: int = 0) -> str | None:
         """A published site has one page of a few batches, and not one for each of a run's."""
-        if visit.audience.published or not 1 <= step <= run.step:
+        if visit.audience.published or not 1 <= step <= last:
             return None
         return visit.link("batch", **address_of(record.attempt), step=step, source=source, start=start)
 
@@ -47,7 +48,7 @@ def batch(visit: Visit) -> Shown:
         "entry": record.attempt.entry,
         "kind": kind,
         "step": step,
-        "update": run.metrics[step - 1],
+        "update": run.metrics[step - 1] if step <= run.step else None,
         "usual": earlier.medians(),
         "is_spike": any(spike.step == step for spike in history.spikes),
         "page": page,

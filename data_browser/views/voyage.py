@@ -3,7 +3,7 @@
 from data_browser.charts import runs_chart, with_events, with_tooltips
 from data_browser.curves import AXES, chosen_axis, curves_link, marked_spikes
 from data_browser.findings import downloads, reports
-from data_browser.histories import History
+from data_browser.histories import History, address_of
 from data_browser.run_index import keyed_run, whole_launch
 from data_browser.runs import LaunchedRun, main_runs, runs_of
 from data_browser.standing import Standing, standing_of
@@ -46,6 +46,9 @@ def voyage(visit: Visit) -> Shown:
         "charts": drawn,
         "curves": curves_link(visit, subject.attempt, history.run) if history else None,
         "spikes": marked_spikes(visit, subject.attempt, history) if history else [],
+        "fatal_batch": run
+        and run.diverged_at
+        and visit.link("batch", **address_of(subject.attempt), step=run.diverged_at),
         "axes": AXES,
         "axis": chosen_axis(visit, "steps"),
         "awaited": [state.steps[step] for step in launch.steps[subject.phases[0].name]["after"]],

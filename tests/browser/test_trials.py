@@ -1,5 +1,7 @@
 """The pages of comparisons and sweeps, in headless Chromium."""
 
+import html
+import re
 from pathlib import Path
 
 import pytest
@@ -71,6 +73,8 @@ def test_a_diverged_run_is_marked_and_a_collected_one_leaves_the_sweep_standing(
     assert "so it has no final loss" in page
     assert "Final loss" not in page
     assert "% diverged" in site.text("overlay", run="sweep/lr=0.9")
+    batch = re.search('href="([^"]*)">Read that update', site.html("voyage", run="sweep/lr=0.9"))[1]
+    assert "The run diverged at this update" in site.request(f"/{html.unescape(batch)}")[2]
     assert "no finished sweep named 'compare'" in site.text("sweep", 404, name="compare")
     site.store.current("sweep/lr=0.1").mark_gone(1)
     assert "Best lr 0.05" in site.text("sweep", name="sweep/best")
