@@ -38,15 +38,16 @@ def compile_program(program: str, run: RunSpec, text_file: Path | None) -> dict[
     compiled = lower(program, run, mesh).compile()
     if text_file:
         text_file.write_text(compiled.as_text() or "")
-    sizes: Any = compiled.memory_analysis()
+    return {"device": peak_bytes(compiled), "host": peak_bytes(compiled, "host_")}
 
-    def total(place: str) -> int:
-        given, working, returned, reused = (
-            getattr(sizes, f"{place}{kind}_size_in_bytes") for kind in ("argument", "temp", "output", "alias")
-        )
-        return given + working + returned - reused
 
-    return {"device": total(""), "host": total("host_")}
+def peak_bytes(compiled: Any, place: str = "") -> int:
+    """The most that a compiled program holds on one device or, with `place` "host_", in its host's memory."""
+    sizes = compiled.memory_analysis()
+    given, working, returned, reused = (
+        getattr(sizes, f"{place}{kind}_size_in_bytes") for kind in ("argument", "temp", "output", "alias")
+    )
+    return given + working + returned - reused
 
 
 def _absent_devices(operation: Operation, card: Card) -> list[Any]:
