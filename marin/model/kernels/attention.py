@@ -28,6 +28,13 @@ XLA_FLASH_BLOCK = 512
 _SMALLEST_TILE = 16  # Triton multiplies nothing smaller
 _ROOMY_CARDS = ("8.0", "9.0", "10.0", "10.3")  # with 163 KiB or more of shared memory. The others have 99 KiB
 
+# Tiles that were timed on an H200, by compute capability and the bytes of one head: see benchmarks/gpu_attention.py.
+# Each gives the queries, keys, warps and stages of the three kernels: forward, queries' gradient and keys' gradient.
+_TIMED_TILES = {
+    ("9.0", 128): TritonFlashBlockSizes(64, 64, 4, 2, 64, 64, 4, 2, 32, 128, 4, 3),
+    ("9.0", 256): TritonFlashBlockSizes(128, 64, 8, 3, 128, 64, 8, 3, 64, 128, 8, 2),
+}
+
 
 @jax.named_scope("attention_kernel")
 def attend(
@@ -89,7 +96,7 @@ def _triton(q: Array, k: Array, v: Array, segments: Array, reach: Array | int) -
         queries = queries * math.sqrt(padded_size / size)
 
     target = triton_target()
-    tiles = _tiles(target, length, row_bytes=padded_size * q.dtype.itemsize)
+    tiles = tiles_for(target, length, row_bytes=padded_size * q.dtype.itemsize)
     extra = -length % max(tiles.block_q, tiles.block_k_dkv)
     padded = (jnp.pad(heads, [(0, 0), (0, extra), (0, 0), (0, padded_size - size)]) for heads in (queries, k, v))
     starts = document_starts(jnp.pad(segments, [(0, 0), (0, extra)], mode="edge"))
@@ -97,11 +104,13 @@ def _triton(q: Array, k: Array, v: Array, segments: Array, reach: Array | int) -
     return _flash(*padded, first_key, tiles, target is None)[:, :length, :, :size].reshape(q.shape)
 
 
-def _tiles(target: str | None, length: int, row_bytes: int) -> TritonFlashBlockSizes:
+def tiles_for(target: str | None, length: int, row_bytes: int) -> TritonFlashBlockSizes:
     """The kernel's tile sizes.
 
     Each program holds one long tile and walks over short ones, and both must fit in shared memory.
     """
+    if length >= 128 and (target, row_bytes) in _TIMED_TILES:
+        return _TIMED_TILES[target, row_bytes]
     budget = 2**15 if target in _ROOMY_CARDS else 2**14  # for one long tile, of which a program needs about five
     long = min(128, max(_SMALLEST_TILE, budget // row_bytes), _power_of_two(length))
     short, shorter = (max(_SMALLEST_TILE, long // part) for part in (2, 4))

@@ -44,6 +44,13 @@ def test_triton_attention(group, size, length, is_global):
     assert_twins(lambda kernels, *heads: attend(*heads, segments, kernels, length // 3, is_global), FAST, *heads)
 
 
+@pytest.mark.parametrize("timed_for", attention._TIMED_TILES)
+def test_triton_attention_with_the_tiles_of_a_timed_card(timed_for, monkeypatch):
+    tiles = attention.tiles_for(timed_for[0], 300, timed_for[1])
+    monkeypatch.setattr(attention, "tiles_for", lambda *_, **__: tiles)
+    test_triton_attention(group=2, size=16, length=300, is_global=False)
+
+
 def test_triton_attention_never_reads_tiles_outside_the_window_or_the_document():
     q, k, v = (normal(seed, 2, 384, 1, 1, 16) for seed in range(3))
     v[0, :128] = v[1, :256] = np.nan  # a masked weight of zero would still spread these
