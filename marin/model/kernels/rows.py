@@ -26,9 +26,9 @@ class Seating(NamedTuple):
     @classmethod
     def of(cls, slot_of_choice: Array, slots: int) -> Self:
         choices = slot_of_choice.size
-        return cls(
-            slot_of_choice, jnp.full(slots, choices).at[slot_of_choice.ravel()].set(jnp.arange(choices), mode="drop")
-        )
+        choice_in_slot = jnp.full(slots, choices).at[slot_of_choice.ravel()].set(jnp.arange(choices), mode="drop")
+        # Without the barrier, XLA works a row's index out again for every number of that row.
+        return jax.lax.optimization_barrier(cls(slot_of_choice, choice_in_slot))
 
     def by_slot(self, values: Array) -> Array:
         """From a number for each choice, [token, choice], to one for each slot. An empty slot has zero."""
@@ -54,4 +54,5 @@ from_slots.defvjp(lambda x, seating: (from_slots(x, seating), seating), lambda s
 
 
 def _rows_or_zeros(x: Array, rows: Array) -> Array:
-    return jnp.where((rows < len(x))[..., None], x.at[rows].get(mode="clip"), 0)
+    # With `jnp.where`, JAX would make the zeros once outside the loop over layers, and each layer would read them all.
+    return x.at[rows].get(mode="fill", fill_value=0)

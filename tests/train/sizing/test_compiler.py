@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,14 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def python(cache):
     """Runs a script of the project with the compiler allowed, and with nothing remembered at first."""
-    settings = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")), "MARIN_PREFLIGHT": ""}
+    settings = {"XDG_CACHE_HOME": str(cache), "MARIN_PREFLIGHT": ""}
 
     def run(*words):
         return subprocess.run(
@@ -46,3 +52,12 @@ def test_the_hero_fits_by_the_compiler_and_by_the_formula_and_keeps_its_estimate
         "a plan's days must not assume more than the estimate"
     )
     assert estimate["flops_off_tensor_cores"] == 0
+
+
+def test_no_kernel_that_gathers_the_experts_rows_also_counts_their_queues(python, cache):
+    """The roofline cannot see this. On an H200, one such kernel took twelve times its estimate."""
+    assert python("benchmarks/gpu_roofline.py", "gpu", "--json").returncode == 0
+    programs = "".join(file.read_text() for file in cache.rglob("*.hlo"))
+    kernels = re.findall(r"^%fused.*?^}", programs, re.MULTILINE | re.DOTALL)
+    gathering = [kernel for kernel in kernels if re.search(r"bf16\[\d{5,},1,\d+\]\S* gather", kernel)]
+    assert gathering and not any("reduce-window" in kernel for kernel in gathering)
