@@ -122,10 +122,12 @@ def _duration(seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="")
+    if not (chosen := list(scenarios(parser.parse_args().pattern))):
+        parser.error("No scenario matches the pattern. They are named in full_size_stages/, as finished_run is.")
     compileall.compile_dir(marin.__path__[0], quiet=1)  # as installing it would
     missed = []
     print("| Stage | Size | Requests | Bytes | CPU time | Peak memory | Growth |\n" + "|---" * 7 + "|")
-    for scenario in scenarios(parser.parse_args().pattern):
+    for scenario in chosen:
         for small, large in zip(measure(scenario, scenario.size), measure(scenario, 10 * scenario.size), strict=True):
             print(f"| {' | '.join(row(small, large))} |", flush=True)
             missed += [f"{large.stage}: {miss}." for miss in misses(small, large)]
