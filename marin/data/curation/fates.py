@@ -71,7 +71,7 @@ def find_quoted(texts: list[bytes], sets: Sequence[EvaluationSet], *, unicode: b
             for index, known in enumerate(own):
                 counts = np.bincount(rows[among(hashes, known)], minlength=1)
                 if counts.max() > best[index][0]:
-                    best[index] = counts.max(), (number, first_row + int(counts.argmax()))
+                    best[index] = int(counts.max()), (number, first_row + int(counts.argmax()))
             first_row += len(batch)
         for index, row in _quoted_items(words, evaluation.items(), unicode):
             best[index] = np.inf, (number, row)

@@ -109,7 +109,7 @@ def tiles_for(target: str | None, length: int, row_bytes: int) -> TritonFlashBlo
 
     Each program holds one long tile and walks over short ones, and both must fit in shared memory.
     """
-    if length >= 128 and (target, row_bytes) in _TIMED_TILES:
+    if target and length >= 128 and (target, row_bytes) in _TIMED_TILES:
         return _TIMED_TILES[target, row_bytes]
     budget = 2**15 if target in _ROOMY_CARDS else 2**14  # for one long tile, of which a program needs about five
     long = min(128, max(_SMALLEST_TILE, budget // row_bytes), _power_of_two(length))
