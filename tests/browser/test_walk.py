@@ -82,6 +82,7 @@ def test_a_point_of_a_curve_leads_to_the_text_that_marin_batch_prints(voyage, ta
     assert [text.strip() for text in tab.locator(".excerpt").all_text_contents()] == [
         text.strip() for text in excerpts if text
     ]
+    expect(tab.locator("#rows h3").first).to_contain_text(f"Row 0 {rows[0]['source']},")
     follow(tab, rows[0]["source"])
     expect(tab.locator("#rows h2")).to_contain_text(
         f"of {sum(row['source'] == rows[0]['source'] for row in rows)} from"
