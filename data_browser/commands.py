@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from marin.basics.formatting import plural
-from marin.cli.common import add_command, open_store
+from marin.cli.common import add_command, add_hosts, open_store
 
 DEFAULT_PORT = 8535
 
@@ -12,10 +12,7 @@ DEFAULT_PORT = 8535
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "browse", browse)
     parser.add_argument("--port", type=int, help=f"default: {DEFAULT_PORT}, or any free port if that is taken")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
-    parser.add_argument(
-        "--allow_host", action="append", default=[], metavar="NAME", help="a name by which others reach this server"
-    )
+    add_hosts(parser)
 
     parser = add_command(subparsers, "publish", publish)
     parser.add_argument("out", metavar="OUT", help="a folder or a bucket's URL: empty, or published to before")

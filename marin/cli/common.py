@@ -35,6 +35,13 @@ def add_step(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("step", metavar="STEP", help="NAME for its current key, NAME:KEY, or a path inside a result")
 
 
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
+    parser.add_argument(
+        "--allow_host", action="append", default=[], metavar="NAME", help="a name by which others reach this server"
+    )
+
+
 def open_store(arguments: argparse.Namespace) -> Store:
     store = Store(arguments.prefix)
     if not store.storage.names(store.prefix):

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 
-from marin.cli.common import add_command, plain
+from marin.cli.common import add_command, add_hosts, plain
 from marin.cli.generate import add_model_arguments, load_text_model
 from marin.errors import MarinError
 
@@ -15,12 +15,9 @@ KEY_VARIABLE = "MARIN_API_KEY"
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
     parser = add_command(subparsers, "serve", serve)
     add_model_arguments(parser, "MODEL")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
+    add_hosts(parser)
     parser.add_argument("--port", type=int, default=8536, help="0 takes any free port (default: %(default)s)")
     parser.add_argument("--api_key", metavar="KEY", help=f"which clients must send (default: {KEY_VARIABLE})")
-    parser.add_argument(
-        "--allow_host", action="append", default=[], metavar="NAME", help="a name by which others reach this server"
-    )
     parser.add_argument("--name", help="what clients call the model (default: as you named it here)")
     parser.add_argument("--slots", type=int, help="choices that are written at once (default: 8 for each device)")
     parser.add_argument("--queue", type=int, default=512, help="choices that may wait (default: %(default)s)")
