@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from data_browser.excerpts import Piece, Span, excerpt
 from data_browser.store import UNREADABLE, why_unreadable
-from data_browser.tables.excerpts import Piece, Span, differing_spans, excerpt, shared_spans
+from data_browser.tables.comparing import differing_spans, shared_spans
 from data_browser.tables.sources import ShardTable, SourceTable, attempt_of, input_of
 from data_browser.tables.table import Address
 from marin.data.curation import fates

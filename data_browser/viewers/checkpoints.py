@@ -6,7 +6,7 @@ import re
 
 from upath import UPath
 
-from data_browser.viewers.excerpts import excerpt
+from data_browser.viewers.cells import cell_of
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
 from marin import MarinError
@@ -39,7 +39,7 @@ def view_safetensors(file: UPath, window: PageWindow) -> Shown:
 
 def _listed(kind: str, arrays: list[Shown], window: PageWindow) -> Shown:
     def cut(array: Shown) -> Shown:
-        return array | {"name": excerpt(array["path"], window), "values": math.prod(array["shape"])}
+        return array | {"name": cell_of(array["path"], window), "values": math.prod(array["shape"])}
 
     page = take_page(enumerate(arrays), window, ARRAYS, lambda array: array["path"], cut)
     return {"kind": kind, "page": page, "total": len(arrays), "bytes": sum(array["bytes"] for array in arrays)}

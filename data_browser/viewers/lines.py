@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import IO
 
-from data_browser.viewers.excerpts import excerpt
+from data_browser.viewers.cells import cell_of
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
 from marin.basics.text import BYTE_ORDER_MARK
@@ -20,7 +20,7 @@ def view_text(text: IO[str], window: PageWindow) -> Shown:
         return {"kind": "binary"}
     first = first.removeprefix(BYTE_ORDER_MARK)
     lines = _matching_lines(text, first, window) if window.phrase else enumerate(_lines(text, first))
-    page = take_page(lines, window, LINES, str, lambda line: excerpt(line.removesuffix("\n"), window))
+    page = take_page(lines, window, LINES, str, lambda line: cell_of(line.removesuffix("\n"), window))
     return {"kind": "text", "page": page}
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from upath import UPath
 
+from data_browser.viewers.cells import CELL_CHARACTERS, as_text, cell_of, unescaped
 from data_browser.viewers.checkpoints import view_safetensors
-from data_browser.viewers.excerpts import CELL_CHARACTERS, as_text, excerpt, unescaped
 from data_browser.viewers.lines import LINES, view_text
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.visit import Shown
@@ -99,7 +99,7 @@ def _one_json_value(content: FileContent, window: PageWindow) -> Shown | None:
         return view_text(io.StringIO(indented), window)
     # A search sees strings as they are read. Each stays on its line, so that the numbers are those of the whole file.
     lines = enumerate(map(unescaped, indented.split("\n")))
-    return {"kind": "text", "page": take_page(lines, window, LINES, str, lambda line: excerpt(line, window))}
+    return {"kind": "text", "page": take_page(lines, window, LINES, str, lambda line: cell_of(line, window))}
 
 
 def _json_records(content: FileContent, window: PageWindow) -> Shown:
@@ -164,7 +164,7 @@ def _table(rows: Iterator[tuple[int, Row]], window: PageWindow, *, typed: bool) 
         first = list(itertools.islice(cells, MOST_COLUMNS + 1))
         matching = (cell for cell in cells if window.phrase and any(window.spans(as_text(cell[1]))))
         kept = [*first, *itertools.islice(matching, MOST_COLUMNS)]
-        return Row({name[:CELL_CHARACTERS]: excerpt(value, window, typed=typed) for name, value in kept}, row.problem)
+        return Row({name[:CELL_CHARACTERS]: cell_of(value, window, typed=typed) for name, value in kept}, row.problem)
 
     page = take_page(rows, window, ROWS, text_of, cut)
     cells = [cell for _, row in page.items for cell in row.cells.items()]

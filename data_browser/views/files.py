@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from data_browser.store import UNREADABLE, ConfinedStore, NotFound, addressable, why_unreadable
+from data_browser.viewers.cells import cell_of
 from data_browser.viewers.checkpoints import MANIFEST, view_checkpoint
-from data_browser.viewers.excerpts import excerpt
 from data_browser.viewers.paging import PageWindow, take_page
 from data_browser.viewers.rows import view_file
 from data_browser.views.corpus.links import documents_link
@@ -109,7 +109,7 @@ def _contents(store: ConfinedStore, path: str, window: PageWindow, *, plain: boo
         raise NotFound(f"There is no output at {path}.")
     ordered = sorted(children.items(), key=lambda child: (child[1] is not None, child[0]))
     page = take_page(
-        enumerate(ordered), window, NAMES, lambda child: child[0], lambda child: (*child, excerpt(child[0], window))
+        enumerate(ordered), window, NAMES, lambda child: child[0], lambda child: (*child, cell_of(child[0], window))
     )
     return {"kind": "folder", "page": page, "total": len(ordered)}
 

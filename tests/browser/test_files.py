@@ -198,7 +198,7 @@ def test_a_search_of_text_finds_each_match_once_wherever_its_blocks_end(monkeypa
     found, start = 0, 0
     while start is not None:
         page = lines.view_text(io.StringIO(text), PageWindow(start, "fog bank"))["page"]
-        found += sum(is_match for _, line in page.items for _, is_match in line.pieces)
+        found += sum(piece.mark == "match" for _, line in page.items for piece in line.pieces)
         assert all(line.text.split("\n")[0] in text.split("\n")[number] for number, line in page.items)
         start = page.next
     assert found == len(re.findall(r"fog\sbank", text)) > 100

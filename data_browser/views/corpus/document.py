@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from data_browser.excerpts import Piece, Span, marked
 from data_browser.store import UNREADABLE, NotFound, why_unreadable
-from data_browser.tables.excerpts import Piece, Span, marked
 from data_browser.tables.search import Query, find
 from data_browser.tables.table import Table, Turn
 from data_browser.views.corpus.choices import Choices, choices_of, result_named

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 
 import cachetools
 
+from data_browser.excerpts import Piece, Span, excerpt
 from data_browser.phrases import Phrase
 from data_browser.store import UNREADABLE, why_unreadable
 from data_browser.tables.counterparts import EXCERPT_CHARACTERS, Counterpart, find_counterparts
 from data_browser.tables.errands import Errands
-from data_browser.tables.excerpts import Piece, Span, excerpt
 from data_browser.tables.search import Place
 from data_browser.tables.sources import SourceTable
 from data_browser.tables.table import Collection, Document, Layout, Turn

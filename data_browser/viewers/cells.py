@@ -1,4 +1,4 @@
-"""A value as the text that is searched and shown, cut so that its matches are in view."""
+"""A value, a line or a name as the text that is searched and shown."""
 
 import functools
 import itertools
@@ -7,18 +7,18 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from data_browser.excerpts import CONTEXT_CHARACTERS, Piece, around, stitched
 from data_browser.viewers.paging import PageWindow
 
 CELL_CHARACTERS, WHOLE_CHARACTERS = 1000, 1_000_000
 MOST_MARKS, MOST_WHOLE_MARKS = 10, 10_000
-_CONTEXT = 90  # characters on either side of a match
 _ESCAPE = re.compile(r"\\(?:u[0-9a-f]{4}|.)")
 _PASSES_FOR_A_VALUE = re.compile(r"null|true|false|NaN|-?Infinity|-?\d+(\.\d+)?(e[-+]?\d+)?|\[.*\]|\{.*\}|\s*", re.S)
 
 
 @dataclass(frozen=True)
-class Excerpt:
-    pieces: list[tuple[str, bool]]  # the text, and whether it is a match
+class Cell:
+    pieces: list[Piece]
     cut: bool
     more_matches: int  # which are not among the pieces
     kind: str  # "text", "quoted" for text that could be taken for another type, "null", or "value"
@@ -29,7 +29,7 @@ class Excerpt:
 
     @property
     def has_match(self) -> bool:
-        return any(is_match for _, is_match in self.pieces)
+        return any(piece.mark for piece in self.pieces)
 
 
 def as_text(value: Any) -> str:
@@ -54,7 +54,7 @@ def _character(escape: str) -> str:
     return json.loads(f'"{escape}"')
 
 
-def excerpt(value: Any, window: PageWindow, *, typed: bool = False) -> Excerpt:
+def cell_of(value: Any, window: PageWindow, *, typed: bool = False) -> Cell:
     """All of a short value. Of a long one, the passages around its matches, or else its start.
 
     `typed` says that the file tells text from other types, as JSON does and CSV does not.
@@ -62,34 +62,14 @@ def excerpt(value: Any, window: PageWindow, *, typed: bool = False) -> Excerpt:
     text = as_text(value)
     found = window.spans(text)
     spans = list(itertools.islice(found, MOST_WHOLE_MARKS))
-    limit = WHOLE_CHARACTERS if window.whole else 3 * _CONTEXT if spans else CELL_CHARACTERS
+    limit = WHOLE_CHARACTERS if window.whole else 3 * CONTEXT_CHARACTERS if spans else CELL_CHARACTERS
     if len(text) <= limit or not spans:
-        passages = [(0, min(len(text), limit))]
+        stretches = [(0, min(len(text), limit))]
     else:
-        passages = _around(spans, MOST_WHOLE_MARKS if window.whole else MOST_MARKS, len(text))
-    pieces, marked = [("\u2026", False)] * bool(passages[0][0]), 0
-    for position, last in passages:
-        while marked < len(spans) and spans[marked][0] < last:
-            begin, end = spans[marked]
-            pieces += [(text[position:begin], False), (text[begin:end], True)]
-            position, marked = end, marked + 1
-        gap = "" if last == len(text) else "\u2026" if last == passages[-1][1] else "\u2026\n\u2026"
-        pieces.append((text[position:last] + gap, False))
-    more = len(spans) - marked + sum(1 for _ in found)
-    return Excerpt(pieces, passages != [(0, len(text))], more, _kind(value) if typed else "text")
-
-
-def _around(spans: list[tuple[int, int]], most: int, length: int) -> list[tuple[int, int]]:
-    """The stretches of a text of that length that hold its first `most` matches, and no part of another."""
-    passages: list[tuple[int, int]] = []
-    for begin, end in spans[:most]:
-        first = max(begin - _CONTEXT, 0)
-        if passages and first <= passages[-1][1]:
-            first = passages.pop()[0]
-        passages.append((first, min(end + _CONTEXT, length)))
-    if len(spans) > most:
-        passages[-1] = passages[-1][0], min(passages[-1][1], spans[most][0])
-    return passages
+        stretches = around(spans, MOST_WHOLE_MARKS if window.whole else MOST_MARKS, len(text))
+    pieces = stitched(text, spans, "match", stretches, "\u2026\n\u2026")
+    more = len(spans) - sum(1 for piece in pieces if piece.mark) + sum(1 for _ in found)
+    return Cell(pieces, stretches != [(0, len(text))], more, _kind(value) if typed else "text")
 
 
 def _kind(value: Any) -> str:
