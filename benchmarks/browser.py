@@ -10,13 +10,10 @@ import io
 import itertools
 import json
 import random
-import re
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
+from support.browsing import fetch, fresh_server, peak_bytes, seconds_for
 
 from data_browser.viewers.rows import ROWS
 from marin import Context, ExecutorStep, Input, run_steps
@@ -82,37 +80,6 @@ def read_directly(path: Path) -> object:
         return next(pq.ParquetFile(path).iter_batches(ROWS)).to_pylist()
     with gzip.open(path, "rt") if path.suffix == ".gz" else zstandard.open(path, "rt") as lines:
         return [json.loads(line) for line in itertools.islice(lines, ROWS)]
-
-
-def seconds_for(work: Callable[..., object], *arguments: object) -> float:
-    began = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - began
-
-
-def fetch(url: str) -> str:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-        return response.read().decode()
-
-
-@contextlib.contextmanager
-def fresh_server(prefix: str) -> Iterator[tuple[str, int]]:
-    """Its URL and its process id. It has answered one request, for its icon."""
-    command = [sys.executable, "-m", "marin", "browse", "--prefix", prefix, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        assert server.stdout is not None
-        try:
-            (url,) = re.findall(r"http://\S+/", server.stdout.readline())
-            fetch(f"{url}static/icon.svg")
-            yield url, server.pid
-        finally:
-            server.terminate()
-
-
-def peak_bytes(pid: int) -> int:
-    """The most resident memory that a process has had, as Linux records it."""
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kibibytes) * 1024
 
 
 def row(what: str, seconds: float, memory: int, peer: str, peer_seconds: float) -> list[str]:

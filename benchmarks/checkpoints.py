@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import tensorstore as ts
-from executor_dags.slow_bucket import BUCKET, Proxy, slow_bucket
 from jax.experimental import multihost_utils
+from support.slow_bucket import BUCKET, Proxy, slow_bucket
 
 import marin.overrides.levanter  # noqa: F401
 from marin.cli.common import print_table

@@ -16,13 +16,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Page
+from support.browsing import fetch, fresh_server, peak_bytes, seconds_for
 
 from marin import run_steps
 from marin.basics.formatting import table
 from marin.train import read_run
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from benchmarks.browser import fetch, fresh_server, peak_bytes, seconds_for
 from tests.browser.chromium import find_chromium, launched
 from tests.browser.dashboard import LOSS, drag, painted, peak
 from tests.browser.long_run import SPIKE_LOSS, made_up

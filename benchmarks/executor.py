@@ -20,7 +20,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from executor_dags.slow_bucket import BUCKET, slow_bucket
+from support.slow_bucket import BUCKET, slow_bucket
 
 import marin
 from marin.basics.formatting import table

@@ -21,8 +21,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import full_size_stages
-from executor_dags.slow_bucket import BUCKET, slow_bucket
 from full_size_stages import Cost, Meter, Scenario
+from support.slow_bucket import BUCKET, slow_bucket
 
 import marin
 

@@ -48,7 +48,7 @@ def beside_transformers(name: str, peer: str, rounds: int, clock: Clock) -> None
     folder = hub_folder(name) or hub_folder(f"hf://{name}") or name
     model = load_export(folder)
     text = model.encode(Path(__file__).parents[1].joinpath("LICENSE").read_text())
-    command = [peer, str(Path(__file__).with_name("generation_peer.py")), folder, clock.__name__]
+    command = [peer, str(Path(__file__).parent / "peers/with_transformers.py"), folder, clock.__name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def theirs(prompts: list[list[int]], settings: dict) -> dict:

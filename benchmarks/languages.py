@@ -1,4 +1,4 @@
-"""What curation finds, and what it wrongly removes, in each language of languages.yaml.
+"""What curation finds, and what it wrongly removes, in each language of support/languages.yaml.
 
 python benchmarks/languages.py
 
@@ -22,7 +22,7 @@ import yaml
 from marin import run_steps
 from marin.data import DataSpec, Source, prepare
 
-LANGUAGES = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text("utf-8"))
+LANGUAGES = yaml.safe_load((Path(__file__).parent / "support/languages.yaml").read_text("utf-8"))
 COLUMNS = QUOTED, COPIED, UNRELATED = "Quotations removed", "Copies removed", "Others removed"
 
 

@@ -84,7 +84,7 @@ def time_marin(setup: str, model: str, chats: Path, updates: int) -> Updates:
 def time_trl(setup: str, model: str, chats: Path, updates: int, python: str) -> Updates:
     settings = TRL[setup] | {"max_steps": updates, "max_length": CONTEXT, "learning_rate": 1e-5}
     request = json.dumps({"model": model, "chats": str(chats), "settings": settings})
-    printed = subprocess.check_output([python, Path(__file__).with_name("tuning_peer.py"), request])
+    printed = subprocess.check_output([python, Path(__file__).parent / "peers/with_trl.py", request])
     return json.loads(printed.splitlines()[-1])
 
 

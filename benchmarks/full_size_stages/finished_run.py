@@ -16,7 +16,7 @@ BENCHMARKS = Path(__file__).resolve().parents[1]
 def finished_run(sources: int, meter: Meter) -> None:
     shards, launches, updates = (real * sources // SOURCES for real in (SHARDS, LAUNCHES, UPDATES))
     sizes = map(str, (sources, shards, launches, updates))
-    subprocess.run([sys.executable, BENCHMARKS / "finished_store.py", meter.folder, *sizes], check=True)
+    subprocess.run([sys.executable, BENCHMARKS / "support/finished_store.py", meter.folder, *sizes], check=True)
     sys.path.insert(0, str(BENCHMARKS.parent / "experiments"))
 
     # Each stage imports what it uses while it is measured, as its command would.

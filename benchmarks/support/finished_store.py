@@ -3,7 +3,7 @@
 The graph and the keys are the real ones, and the records are written by the store's own code. Only the manifests and
 the losses are made up: each shard is a part with the files that its stage writes.
 
-python benchmarks/finished_store.py FOLDER SOURCES SHARDS LAUNCHES UPDATES
+python benchmarks/support/finished_store.py FOLDER SOURCES SHARDS LAUNCHES UPDATES
 """
 
 import json
@@ -27,7 +27,7 @@ from marin.scaling.forecaster import predict
 from marin.train import Evaluation, Metric, Run
 from marin.train.history import write_history
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "experiments"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "experiments"))
 import hero_535b
 
 _TOKEN_FILES = [f"input_ids/{array}/{file}" for array in ("data", "offsets") for file in ("c/0", "zarr.json")]

@@ -1,4 +1,4 @@
-"""transformers' side of generation.py, in an environment of its own. It answers each line of JSON with one."""
+"""transformers' side of ../generation.py, in an environment of its own. It answers each line of JSON with one."""
 
 import json
 import sys
