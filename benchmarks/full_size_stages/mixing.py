@@ -54,7 +54,7 @@ def a_key_for_every_pool(sources: int, meter: Meter) -> None:
         epochs.require_within_cap()
         list(epochs.accounts())
     with stage("Locate a run's first sequence"):
-        Sequences([(0, mixture)], context=CONTEXT, seed=0).origin(0)
+        Sequences([(0, mixture, CONTEXT)], seed=0).origin(0)
 
 
 SCENARIOS = [Scenario(a_key_for_every_pool, SOURCES // 30)]

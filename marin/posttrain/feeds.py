@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import marin.overrides.levanter  # noqa: F401
-
-# isort: split
 import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
-from levanter.data.dataset import AsyncDataset
 
 from marin import Context, Input
+from marin.data.mixing.dataset import Arrays, EndlessRows
 from marin.model.network import Network
 from marin.posttrain.examples import HELD_OUT, TRAIN, Span, Split, read_examples
 from marin.posttrain.objectives import answer_log_probs, pair_figures
@@ -23,26 +20,6 @@ from marin.posttrain.reference import read_reference
 from marin.train.config import TrainConfig, shuffle_seed
 from marin.train.trainer import BatchSource, Feed, Figures, batches_of
 from marin.train.tuning.spec import DATA_FILE, NOT_HELD_OUT, TuneConfig
-
-type Arrays = dict[str, np.ndarray]
-
-
-class _Rows(AsyncDataset[Arrays]):
-    """Endless rows for Levanter's loader, which reads ahead, and on each rank only the rows of its own devices."""
-
-    def __init__(self, read: Callable[[Sequence[int]], Arrays]) -> None:
-        super().__init__()
-        self._read = read
-
-    async def async_len(self) -> int:
-        raise ValueError("Training data has no end.")
-
-    def is_finite(self) -> bool:
-        return False
-
-    async def get_batch(self, indices: Sequence[int]) -> Sequence[Arrays]:
-        arrays = self._read([int(index) for index in indices]) if len(indices) else {}
-        return [{name: rows[row] for name, rows in arrays.items()} for row in range(len(indices))]
 
 
 class _ExampleFeed(Feed):
@@ -63,7 +40,7 @@ class _ExampleFeed(Feed):
         raise NotImplementedError
 
     def batches(self, stage: TrainConfig, first_step: int) -> AbstractContextManager[BatchSource]:
-        return batches_of(_Rows(self.arrays), stage.batch, (first_step - 1) * stage.batch)
+        return batches_of(EndlessRows(self.arrays), stage.batch, (first_step - 1) * stage.batch)
 
     def files(self) -> dict[str, bytes]:
         return {DATA_FILE: json.dumps({name: self._stats[name] for name in ("format", "sources")}).encode()}

@@ -30,7 +30,7 @@ def test_the_batch_of_a_step_is_the_one_that_training_read(tiny, last, capsys, s
         sources = {name: outcome[cells.step] for name, cells in mixture.sources.items()}
         return Mixture(outcome[mixture.step] / mixture.plan.subpath, sources)
 
-    sequences = Sequences([(0, opened(tiny.even)), (32 * 8, opened(tiny.mostly_code))], context=16, seed=3, share=0.5)
+    sequences = Sequences([(0, opened(tiny.even), 16), (32 * 8, opened(tiny.mostly_code), 16)], seed=3, share=0.5)
     capsys.readouterr()
     assert batch(tiny, str(step), "--json") == 0
     traced = json.loads(capsys.readouterr().out)["sequences"]

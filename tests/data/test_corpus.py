@@ -129,7 +129,7 @@ def test_a_second_corpus_does_not_inherit_the_epochs_of_a_source_with_the_same_n
     epochs = Epochs([Reading(early, 0, 2000, 1, 32, True), Reading(second, 2000, 20, 1, 32, True)], 1.0)
     epochs.require_within_cap()
     assert list(epochs.accounts())[1]["sources"][0]["total_epochs"] == rows[1]["epochs"]
-    sequences = Sequences([(0, early), (2000, second)], context=32, seed=0)
+    sequences = Sequences([(0, early, 32), (2000, second, 32)], seed=0)
     assert len({row.tobytes() for row in sequences.read(range(2000, 2020))[0]}) == 20
 
 

@@ -1,22 +1,24 @@
-"""The training sequences as a dataset for Levanter's loader."""
+"""Training data as a dataset for Levanter's loader."""
 
 import marin.overrides.levanter  # noqa: F401
 
 # isort: split
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from levanter.data.dataset import AsyncDataset
 
 from marin.data.mixing.sequences import Phase, Sequences
 
-type Example = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
-class _TrainingData(AsyncDataset[Example]):
-    def __init__(self, sequences: Sequences) -> None:
+class EndlessRows(AsyncDataset[Arrays]):
+    """`read` gives arrays with a row for each index. The loader reads ahead, and on each rank only its own rows."""
+
+    def __init__(self, read: Callable[[Sequence[int]], Arrays]) -> None:
         super().__init__()
-        self._sequences = sequences
+        self._read = read
 
     async def async_len(self) -> int:
         raise ValueError("Training data has no end.")
@@ -24,15 +26,12 @@ class _TrainingData(AsyncDataset[Example]):
     def is_finite(self) -> bool:
         return False
 
-    async def get_batch(self, indices: Sequence[int]) -> Sequence[Example]:
-        if not len(indices):
-            return []
-        tokens, segments = self._sequences.read(indices)
-        return [{"tokens": row, "segments": numbers} for row, numbers in zip(tokens, segments, strict=True)]
+    async def get_batch(self, indices: Sequence[int]) -> Sequence[Arrays]:
+        arrays = self._read([int(index) for index in indices]) if len(indices) else {}
+        return [{name: rows[row] for name, rows in arrays.items()} for row in range(len(indices))]
 
 
-def open_training_data(
-    phases: Sequence[Phase], *, context: int | None = None, seed: int, share: float = 1.0
-) -> AsyncDataset[Example]:
-    """An endless dataset of `tokens` and `segments`, each int32[context + 1]. See `Sequences`."""
-    return _TrainingData(Sequences(phases, context=context, seed=seed, share=share))
+def open_training_data(phases: Sequence[Phase], *, seed: int, share: float = 1.0) -> EndlessRows:
+    """Rows of `tokens` and `segments`, each int32[context + 1]. See `Sequences`."""
+    sequences = Sequences(phases, seed=seed, share=share)
+    return EndlessRows(lambda indices: dict(zip(("tokens", "segments"), sequences.read(indices), strict=True)))

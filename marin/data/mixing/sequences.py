@@ -17,7 +17,7 @@ from marin.errors import MarinError
 
 _BLOCK = 8192  # sequences located at once: NumPy's cost for each call would outweigh a small batch's work
 
-type Phase = tuple[int, Mixture] | tuple[int, Mixture, int]  # first sequence, mixture, and its own context if any
+type Phase = tuple[int, Mixture, int]  # first sequence, mixture and context
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Sequences:
     often as a run 1 / `share` times as long would repeat the whole.
     """
 
-    def __init__(self, phases: Sequence[Phase], *, context: int | None = None, seed: int, share: float = 1.0) -> None:
+    def __init__(self, phases: Sequence[Phase], *, seed: int, share: float = 1.0) -> None:
         self._firsts = [phase[0] for phase in phases]
         if self._firsts[:1] != [0] or self._firsts != sorted(self._firsts):
             raise MarinError(f"Phases must start at sequence 0 and be in order, but they start at {self._firsts}.")
@@ -52,10 +52,7 @@ class Sequences:
         self._share = min(share, 1.0)
         self._phases: list[_Phase] = []
         used: dict[tuple[str, int], int] = {}
-        for (first, mixture, *own), end in zip(phases, [*self._firsts[1:], self._firsts[-1]], strict=True):
-            length = own[0] if own else context
-            if not length:
-                raise MarinError("Give `context`, or a context length with each phase.")
+        for (first, mixture, length), end in zip(phases, [*self._firsts[1:], self._firsts[-1]], strict=True):
             plan = read_json(mixture.plan.path)
             pools = [(source, cell) for group in plan["groups"] for source, cell, _ in group]
             interleaving = Interleaving([[weight for *_, weight in group] for group in plan["groups"]])

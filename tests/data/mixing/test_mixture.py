@@ -45,8 +45,10 @@ class Lab:
         return read_mixture(self.resolved(mixture.step.output))
 
     def sequences(self, *phases, seed=0, share=1.0):
-        opened = [(first, self.open(self.mix(weights)), *rest) for first, weights, *rest in phases]
-        return Sequences(opened, context=CONTEXT, seed=seed, share=share)
+        def opened(first, weights, context=CONTEXT):
+            return first, self.open(self.mix(weights)), context
+
+        return Sequences([opened(*phase) for phase in phases], seed=seed, share=share)
 
 
 @pytest.fixture(scope="module")
@@ -194,7 +196,7 @@ def test_pretraining_depends_on_nothing_that_only_midtraining_uses(lab):
 def test_levanter_gets_the_sequences_as_examples(lab):
     from marin.data.mixing.dataset import open_training_data
 
-    dataset = open_training_data([(0, lab.open(lab.mix({"all": 1})))], context=CONTEXT, seed=0)
+    dataset = open_training_data([(0, lab.open(lab.mix({"all": 1})), CONTEXT)], seed=0)
     (example,) = asyncio.run(dataset.get_batch([10**12]))
     tokens, segments = lab.sequences((0, {"all": 1})).read([10**12])
     assert (example["tokens"].tolist(), example["segments"].tolist()) == (tokens[0].tolist(), segments[0].tolist())

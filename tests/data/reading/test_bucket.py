@@ -27,7 +27,7 @@ def test_a_corpus_in_a_bucket_gives_the_results_and_sequences_of_one_in_a_folder
         steps = [mixture.step, mixture.sources["web"].step]
         plan, cells = map(run_steps(steps, prefix=f"{root}/store").__getitem__, steps)
         opened = Mixture(plan / mixture.plan.subpath, {"web": cells})
-        return cells.digest, Sequences([(0, opened)], context=16, seed=0).read(range(50))
+        return cells.digest, Sequences([(0, opened, 16)], seed=0).read(range(50))
 
     (local_digest, local), (remote_digest, remote) = prepared(tmp_path), prepared(gcs_prefix)
     assert local_digest == remote_digest
