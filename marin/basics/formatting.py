@@ -2,11 +2,13 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from marin.basics.numeric import is_number
 
+LINE_CHARACTERS = 110
 _SUFFIXES = (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3))
 # An underscore inside a word is not emphasis.
 _MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -102,3 +104,8 @@ def table(rows: Sequence[Sequence[str]], right_aligned: range = range(0)) -> str
         f"{{:{'>' if index in right_aligned else '<'}{width or ''}}}" for index, width in enumerate(widths)
     )
     return "\n".join(layout.format(*row).rstrip() for row in rows)
+
+
+def wrapped(text: str) -> str:
+    """A paragraph for the terminal."""
+    return textwrap.fill(printable(text), LINE_CHARACTERS)

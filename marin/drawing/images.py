@@ -19,10 +19,16 @@ def to_svg(chart: Spec) -> str:
     return vl_convert.vegalite_to_svg(chart, allowed_base_urls=[])
 
 
-def to_pdf(svg: str) -> bytes:
+def _to_pdf(svg: str) -> bytes:
     import vl_convert
 
     return vl_convert.svg_to_pdf(svg)
+
+
+def write_chart(folder: UPath, name: str, svg: str) -> None:
+    """Write NAME.svg and NAME.pdf, a pair that the browser shows on a step's page."""
+    (folder / f"{name}.svg").write_text(svg, encoding="utf-8")
+    (folder / f"{name}.pdf").write_bytes(_to_pdf(svg))
 
 
 def check_image_path(path: str) -> None:
@@ -38,7 +44,7 @@ def save_image(chart: Spec, path: UPath) -> None:
     if ending.endswith(".svg"):
         image = svg.encode()
     else:
-        image = vl_convert.svg_to_png(svg, scale=2) if ending.endswith(".png") else to_pdf(svg)
+        image = vl_convert.svg_to_png(svg, scale=2) if ending.endswith(".png") else _to_pdf(svg)
     try:
         path.write_bytes(image)
     except (OSError, ValueError) as error:

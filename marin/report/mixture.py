@@ -49,7 +49,7 @@ def mixture_report(name: str, *, search: MixtureSearch, comparison: ExecutorStep
 def write_mixture_report(config: MixtureReportConfig, ctx: Context) -> None:
     from markupsafe import Markup
 
-    from marin.drawing.images import to_pdf, to_svg
+    from marin.drawing.images import to_svg, write_chart
     from marin.report.charts import comparison_chart
     from marin.report.templating import template_environment
 
@@ -70,8 +70,7 @@ def write_mixture_report(config: MixtureReportConfig, ctx: Context) -> None:
     }
     drawn = {name: to_svg(spec) for name, spec in specs.items()}
     for name, svg in drawn.items():
-        (ctx.output / f"{name}.svg").write_text(svg, encoding="utf-8")
-        (ctx.output / f"{name}.pdf").write_bytes(to_pdf(svg))
+        write_chart(ctx.output, name, svg)
 
     summary = _summary(comparison, label)
     found = {"summary": summary, "verdict": variant.ladder.verdict, "weights": weights}

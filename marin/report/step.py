@@ -49,7 +49,7 @@ def _mixtures(config: ReportConfig) -> tuple[Mapping[str, Any], ...]:
 
 @corrected("caveats", "a report left out the run's settings, and gave a miss with two signs")
 def write_report(config: ReportConfig, ctx: Context) -> None:
-    from marin.drawing.images import to_pdf
+    from marin.drawing.images import write_chart
     from marin.report.page import draw_charts, render_page
     from marin.report.setup import describe_setup
 
@@ -72,8 +72,7 @@ def write_report(config: ReportConfig, ctx: Context) -> None:
     )
     drawn = draw_charts(findings)
     for name, svg in drawn.items():
-        (ctx.output / f"{name}.svg").write_text(svg, encoding="utf-8")
-        (ctx.output / f"{name}.pdf").write_bytes(to_pdf(svg))
+        write_chart(ctx.output, name, svg)
     (ctx.output / JSON_FILE).write_text(json.dumps(findings.to_json(), indent=1))
     (ctx.output / PAGE_FILE).write_text(render_page(findings, drawn), encoding="utf-8")
 

@@ -53,9 +53,7 @@ def model_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     origins = {name: source_origin(record, row["result"]) for phase in phases for name, row in phase.sources.items()}
     started_from = record.open_model(config.origin)
     data_sets = sorted({data_set for data_set, _ in origins.values() if data_set})
-    first = record.first_weights
-    is_as_fetched = first and first.get("subpath")  # an average or an export of open models is a whole output
-    start = start_in_words(started_from, None if is_as_fetched else first)
+    start = start_in_words(started_from, record.first_weights)
     stages = stages_before(record.store, record.attempt)
     blocks = [
         *heading_blocks(config, loader, started_from, data_sets),
@@ -101,8 +99,10 @@ def heading_blocks(
     yield f"# {_text(config.title)}"
 
 
-def start_in_words(open_model: dict[str, Any] | None, own_model: Reference | None) -> str:
+def start_in_words(open_model: dict[str, Any] | None, first_weights: Reference | None) -> str:
     """What a run started from. A model of Marin's may itself descend from an open one."""
+    is_as_fetched = first_weights and first_weights.get("subpath")  # an average or an export is a whole output
+    own_model = None if is_as_fetched else first_weights
     names = [checkpoint_in_words(own_model["step"], own_model.get("part"))] if own_model else []
     if open_model:
         commit = f" at commit {open_model['commit']}" if open_model["commit"] else ""

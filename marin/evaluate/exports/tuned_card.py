@@ -30,8 +30,8 @@ def tuned_card(config: ExportConfig, record: RunRecord, run: Run, scores: Scores
     stages = [*stages_before(record.store, record.attempt), Stage(record, run.step)]
     origins = [_origins(stage.record) for stage in stages]
     data_sets = sorted({data_set for each in origins for data_set, _ in each.values() if data_set})
-    started_from, first = record.open_model(config.origin), record.first_weights
-    start = start_in_words(started_from, None if first and first.get("subpath") else first)
+    started_from = record.open_model(config.origin)
+    start = start_in_words(started_from, record.first_weights)
     blocks = [
         *heading_blocks(config, loader, started_from, data_sets),
         *model_blocks(record.shape, (run.total_params, run.params), config.dtype, ("Started from", start), stages),

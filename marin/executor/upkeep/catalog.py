@@ -299,7 +299,7 @@ def pin(entry: Entry, note: str = "") -> None:
         raise MarinError(f"{label_of(entry.name, entry.key)} has been deleted, so there is nothing to pin.")
 
 
-def cancel(entry: Entry, *, wait: bool, poll_seconds: float = 0.5) -> str:
+def cancel(entry: Entry, *, wait: bool) -> str:
     """Ask the running attempt to stop, and return its state. If its owner is dead or silent, end it from here."""
     attempt = entry.attempts[-1]
     if attempt.end:
@@ -310,7 +310,7 @@ def cancel(entry: Entry, *, wait: bool, poll_seconds: float = 0.5) -> str:
         if watch.why_lost(attempt):
             attempt.close("cancelled", "cancelled, and its owner did not answer")
         elif wait:
-            time.sleep(poll_seconds)
+            time.sleep(0.5)
         else:
             return "asked to stop"
     return attempt.status

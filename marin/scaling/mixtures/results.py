@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from marin.basics.formatting import plural, printable, short_count, table
-
-_LINE = 110
+from marin.basics.formatting import LINE_CHARACTERS, plural, printable, short_count, table, wrapped
 
 
 @dataclass(frozen=True)
@@ -98,7 +95,7 @@ class MixtureFit:
             *self._worth_tables(),
             f"The best mixture\n{self._weights_table()}",
             *self._candidate_tables(),
-            "\n".join(map(_wrapped, [self.gain, *(f"Note: {note}" for note in self.notes)])),
+            "\n".join(map(wrapped, [self.gain, *(f"Note: {note}" for note in self.notes)])),
         ]
         return "\n\n".join(blocks)
 
@@ -148,12 +145,8 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 def _wide_table(title: str, rows: list[list[str]]) -> Iterator[str]:
     """A table in as many pieces as a terminal needs. Each repeats the first column."""
     first, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
-    room = max(_LINE - first - max(widths) // 2, 1)
+    room = max(LINE_CHARACTERS - first - max(widths) // 2, 1)
     ends = enumerate(itertools.accumulate(widths), 1)
     for piece, (_, group) in enumerate(itertools.groupby(ends, lambda end: end[1] // room)):
         columns = [0, *(column for column, _ in group)]
         yield f"{title}{' (continued)' * bool(piece)}\n{_table([[row[at] for at in columns] for row in rows])}"
-
-
-def _wrapped(text: str) -> str:
-    return textwrap.fill(printable(text), _LINE)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import statistics
-import textwrap
 from dataclasses import dataclass
 
-from marin.basics.formatting import printable, short_factor, short_flops, table
+from marin.basics.formatting import printable, short_factor, short_flops, table, wrapped
 
 BETTER, WORSE, WITHIN_NOISE, UNCERTAIN, NOISE_UNKNOWN = "better", "worse", "within noise", "uncertain", "noise unknown"
 NATS, BITS_PER_BYTE = "nats a token", "bits per byte"
@@ -124,9 +123,9 @@ class Comparison:
         blocks = []
         for name, variant in self.variants.items():
             rows = table([HEADINGS, *([*map(printable, row)] for row in self.cells(name))], range(2, 8))
-            blocks.append(f"{printable(name)} against {printable(self.baseline)}\n{rows}\n{_wrapped(variant.noise)}")
+            blocks.append(f"{printable(name)} against {printable(self.baseline)}\n{rows}\n{wrapped(variant.noise)}")
         remarks = [self.legend, *(f"Warning: {note}" for note in self.notes)]
-        return "\n\n".join([*blocks, "\n".join(map(_wrapped, remarks))])
+        return "\n\n".join([*blocks, "\n".join(map(wrapped, remarks))])
 
 
 def times(worth: float) -> str:
@@ -139,7 +138,3 @@ def _cells(effect: Effect) -> list[str]:
     low, high = effect.worth.low, effect.worth.high
     interval = "" if low is None or high is None else f"{times(low)} to {times(high)}"
     return [effect.verdict, times(effect.worth.value), interval, f"{effect.difference.value:+z.4f}"]
-
-
-def _wrapped(text: str) -> str:
-    return textwrap.fill(printable(text), 110)

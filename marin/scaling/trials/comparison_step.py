@@ -132,7 +132,7 @@ def _check_ladder(
 
 
 def run_compare(config: CompareConfig, ctx: Context) -> None:
-    from marin.drawing.images import to_pdf, to_svg
+    from marin.drawing.images import to_svg, write_chart
     from marin.scaling.trials.charts import worth_chart
     from marin.scaling.trials.worth import compare_losses
 
@@ -169,9 +169,7 @@ def run_compare(config: CompareConfig, ctx: Context) -> None:
         result = replace(result, unit=BITS_PER_BYTE)
     # Without the usual unit, a result that is rebuilt has the same bytes in every release.
     write_stored(ctx.output / COMPARISON_FILE, {key: x for key, x in asdict(result).items() if key != "unit" or scores})
-    svg = to_svg(worth_chart(result))
-    (ctx.output / "worth.svg").write_text(svg, encoding="utf-8")
-    (ctx.output / "worth.pdf").write_bytes(to_pdf(svg))
+    write_chart(ctx.output, "worth", to_svg(worth_chart(result)))
 
 
 def _divergence(ladder: Mapping[str, Mapping[int, Run]]) -> str:
