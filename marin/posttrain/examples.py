@@ -22,6 +22,7 @@ from marin.data.stored.shards import Json, fetch_all, read_stats
 
 EXAMPLES_FILE = "examples.bin"
 TRAIN, HELD_OUT = "train", "held_out"
+NOTHING_HELD_OUT = "Nothing is held out, so the run is evaluated on what it trains on. Give more data, or held_out=."
 SHARD, START, END, LENGTHS = range(4)  # the columns of a table
 IN_MEMORY_BYTES = 256_000_000
 

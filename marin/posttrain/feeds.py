@@ -13,7 +13,7 @@ import numpy as np
 from marin import Context, Input
 from marin.data.mixing.dataset import Arrays, EndlessRows
 from marin.model.network import Network
-from marin.posttrain.examples import HELD_OUT, TRAIN, Span, Split, read_examples
+from marin.posttrain.examples import HELD_OUT, NOTHING_HELD_OUT, TRAIN, Span, Split, read_examples
 from marin.posttrain.objectives import answer_log_probs, pair_figures
 from marin.posttrain.packing import laid_out, rows_of
 from marin.posttrain.reference import read_reference
@@ -30,7 +30,7 @@ class _ExampleFeed(Feed):
         self._is_held_out = len(read.held_out) > 0
         split, spans = read.held_out, read.held_out.sources
         if not self._is_held_out:
-            ctx.warn("Nothing is held out, so the run is evaluated on what it trains on. Give more data, or held_out=.")
+            ctx.warn(NOTHING_HELD_OUT)
             split, spans = read.train, [Span(NOT_HELD_OUT, 0, len(read.train), 1.0)]
         self._chosen = {span.name: _spread_over(span, split, config.eval_tokens) for span in spans}
         self._evaluated = split.take(np.concatenate([*self._chosen.values()]))

@@ -15,9 +15,9 @@ from marin.data.stored.shards import list_shards
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 
 
-def vocabulary(seed, size=400):
+def vocabulary(seed):
     rng = random.Random(f"vocabulary {seed}")
-    return ["".join(rng.choices(SYLLABLES, k=rng.randint(2, 4))) for _ in range(size)]
+    return ["".join(rng.choices(SYLLABLES, k=rng.randint(2, 4))) for _ in range(400)]
 
 
 def prose(seed, count, words=(60, 200), language=None):

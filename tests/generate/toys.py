@@ -21,9 +21,9 @@ def byte_tokenizer():
     return tokenizer
 
 
-def text_model(shape, kernels=None, seed=0, mesh=None):
+def text_model(shape, kernels=None, seed=0):
     """A model whose every weight is random and large enough to show."""
-    mesh, rng = mesh or build_mesh(shape), np.random.default_rng(seed)
+    mesh, rng = build_mesh(shape), np.random.default_rng(seed)
     with jax.set_mesh(mesh):
         if isinstance(shape, LevanterModel):
             blank = jax.eval_shape(lambda key: create_network(shape, key, kernels), jax.random.key(0))
@@ -38,8 +38,8 @@ def text_model(shape, kernels=None, seed=0, mesh=None):
     return TextModel(network, mesh, byte_tokenizer(), BOS, EOS)
 
 
-def random_ids(length, seed=0):
-    return [BOS, *np.random.default_rng([length, seed]).integers(2, 258, length - 1).tolist()]
+def random_ids(length):
+    return [BOS, *np.random.default_rng([length, 0]).integers(2, 258, length - 1).tolist()]
 
 
 def gap_to_a_full_pass(model, completion):

@@ -27,7 +27,7 @@ from marin.generate.requests import Completion, Request
 from marin.generate.sampler import Sampler
 from marin.generate.text_model import TextModel
 from marin.model.network import Network
-from marin.posttrain.examples import HELD_OUT, Example, read_examples
+from marin.posttrain.examples import HELD_OUT, NOTHING_HELD_OUT, Example, read_examples
 from marin.posttrain.reinforcement.judges import Judges, RewardError
 from marin.posttrain.reinforcement.policy import advantages
 from marin.posttrain.reinforcement.rewards import Match, Reward
@@ -75,7 +75,7 @@ class RolloutFeed(Feed):
         self._has_learned = saved is not None
 
         if not len(self._examples.held_out):
-            ctx.warn("Nothing is held out, so the run is evaluated on what it trains on. Give more data, or held_out=.")
+            ctx.warn(NOTHING_HELD_OUT)
         if isinstance(settings.reward, Match) and saved is None:
             self._require_known_answers(settings.reward)
         judges = min(max(1, int(config.operation.resources.cpu)), _MOST_JUDGES)

@@ -14,10 +14,10 @@ def true_losses(mixtures):
     return 2 + 1 / (1 + np.log1p(4 * np.asarray(mixtures)) @ _VALUES / 4)
 
 
-def simulated(runs=24, noise=0.002, concentration=1.0, seed=0):
-    generator = np.random.default_rng(seed)
+def simulated(runs=24, concentration=1.0):
+    generator = np.random.default_rng(0)
     mixtures = generator.dirichlet(np.full(len(SOURCES), concentration), runs)
-    losses = true_losses(mixtures) + noise * generator.standard_normal((runs, len(SETS)))
+    losses = true_losses(mixtures) + 0.002 * generator.standard_normal((runs, len(SETS)))
     return Swarm([f"run{number}" for number in range(runs)], SOURCES, SETS, mixtures, losses)
 
 
