@@ -1,4 +1,8 @@
-"""Today's API in the words of api.txt. `python -m tests.compatibility.api NAME` prints the line to add for a name."""
+"""Today's API in the words of the listings, api.txt and api_2.txt.
+
+`python -m tests.compatibility.api` prints the lines that they lack. Members of classes are private until they are
+listed, so give those by name, as in `python -m tests.compatibility.api marin.train.Run.speeds`.
+"""
 
 import argparse
 import ast
@@ -6,12 +10,16 @@ import inspect
 import pkgutil
 import re
 import sys
+import tempfile
+from pathlib import Path
 
-from data_browser.pages import VIEWS
-from data_browser.server import create_app
 from marin import cli
-from marin.executor import main
+from marin.executor import main, options
+from tests.compatibility import routes
+from tests.experiments.voyage import EXPERIMENTS, imported
 
+LISTINGS = sorted(Path(__file__).parent.glob("api*.txt"))
+PROMISES = [line for file in LISTINGS for line in file.read_text().splitlines() if line and line[0] != "#"]
 PACKAGES = [
     "marin",
     *(f"marin.{name}" for name in ("data", "evaluate", "executor", "model", "posttrain", "report", "scaling", "train")),
@@ -76,20 +84,26 @@ def _parameters(text):
 
 
 def commands():
-    """The words of each `marin` command, and of every script. What may be left out is in brackets."""
-    (subparsers,) = (each for each in cli._parser(None)._actions if isinstance(each, argparse._SubParsersAction))
-    parsers = {f"marin {name}": parser for name, parser in subparsers.choices.items()} | {
-        "python SCRIPT": main._parser()
-    }
+    """The words of each `marin` command, of every script, and of each script's own. Optional ones are in brackets."""
+    top = cli._parser(None)
+    (subparsers,) = (each for each in top._actions if isinstance(each, argparse._SubParsersAction))
+    parsers = {"marin COMMAND": top} | {f"marin {name}": parser for name, parser in subparsers.choices.items()}
+    parsers["python SCRIPT"] = main._parser()
+    for script in sorted(EXPERIMENTS.glob("*.py")):
+        if "executor_main(" in script.read_text():
+            parsers[f"python {script.name}"] = parser = argparse.ArgumentParser()
+            if build := getattr(imported(script.stem), "build", None):
+                options._add_flags(parser, options.options_type(build))
     return {name: [word for action in parser._actions for word in _words(action)] for name, parser in parsers.items()}
 
 
 def _words(action):
-    if isinstance(action, argparse._HelpAction):
+    if isinstance(action, argparse._HelpAction | argparse._SubParsersAction):
         return []
     value = "|".join(action.choices) if action.choices else "X"
     if action.option_strings:
-        words = [flag if action.nargs == 0 else f"{flag}={value}" for flag in action.option_strings]
+        endings = {0: [""], "?": ["", f"={value}"]}.get(action.nargs, [f"={value}"])
+        words = [flag + ending for flag in action.option_strings for ending in endings]
     else:
         words = [value + "..." * (action.nargs in ("*", "+"))]
     return [word if action.required and action.nargs != "*" else f"[{word}]" for word in words]
@@ -107,14 +121,24 @@ def accepts_words_of(old, new):
     return new_arguments[: len(old_arguments)] == old_arguments and old_flags <= new_flags and additions_are_optional
 
 
-def routes():
-    paths = {route.path for route in create_app(None).routes}
-    return paths | {f"/{view}" for view in VIEWS if "/{view}" in paths}
+def accepts_fields_of(old, new):
+    """Whether every request with the parameters or fields `old` is still taken."""
+    kept = {word.strip("[]") for word in old} <= {word.strip("[]") for word in new}
+    return kept and all(word.startswith("[") or word in old for word in new)
+
+
+def line_of(name):
+    """Only a name that is listed without a signature, being a class that is handed to users, stays without."""
+    return name + (signature(find(name)) if callable(find(name)) and name not in PROMISES else "")
+
+
+def lines():
+    yield from map(line_of, sorted({*exported(), *(line.partition("(")[0] for line in PROMISES if "(" in line)}))
+    yield from (" ".join(["$", name, *words]) for name, words in commands().items())
+    with tempfile.TemporaryDirectory() as folder:
+        served = routes.of_browser(Path(folder)) | routes.of_model_server()
+    yield from (" ".join([name, *words]) for name, words in served.items())
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        if name in commands():
-            print("$", name, *commands()[name])
-        else:
-            print(name + (signature(find(name)) if callable(find(name)) else ""))
+    print(*map(line_of, sys.argv[1:]) if sys.argv[1:] else (line for line in lines() if line not in PROMISES), sep="\n")

@@ -1,4 +1,4 @@
-"""api.txt is what Marin has promised. Add lines to it. If one of them fails here, mend the code and not the line."""
+"""The listings are what each release has promised. If a line fails here, mend the code and not the line."""
 
 import ast
 import re
@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.compatibility import api
+from tests.compatibility import api, routes
+from tests.compatibility.api import PROMISES
 
 ROOT = Path(__file__).parents[2]
-PROMISES = [line for line in Path(__file__).with_name("api.txt").read_text().splitlines() if line and line[0] != "#"]
 
 
 def test_every_name_stays_and_takes_the_calls_that_it_took():
-    for line in (line for line in PROMISES if line[0] not in "$/"):
+    for line in (line for line in PROMISES if not line.startswith(("$", "/", "GET ", "POST "))):
         name, called, rest = line.partition("(")
         found = api.find(name)
         assert not called or api.accepts_calls_of(called + rest, api.signature(found)), line
@@ -25,8 +25,16 @@ def test_every_command_takes_the_words_that_it_took():
         assert api.accepts_words_of(words, commands[f"{program} {command}"]), command
 
 
-def test_every_route_stays():
-    assert {line for line in PROMISES if line[0] == "/"} <= api.routes()
+def test_every_page_of_the_browser_reads_the_parameters_that_it_read(tmp_path):
+    pages = routes.of_browser(tmp_path)
+    for path, *words in (line.split() for line in PROMISES if line[0] == "/"):
+        assert api.accepts_fields_of(words, pages[path]), path
+
+
+def test_every_route_of_marin_serve_takes_the_fields_that_it_took():
+    served = routes.of_model_server()
+    for method, path, *words in (line.split() for line in PROMISES if line.startswith(("GET ", "POST "))):
+        assert api.accepts_fields_of(words, served[f"{method} {path}"]), path
 
 
 @pytest.mark.parametrize(
@@ -62,8 +70,16 @@ def test_a_command_may_only_grow(new, compatible):
     assert api.accepts_words_of(["X", "[--all]", "[--as=a|b]"], new.split()) == compatible
 
 
-def test_the_manual_names_all_that_is_exported():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+@pytest.mark.parametrize(
+    ("new", "compatible"),
+    [("[n] [prompt] [more]", True), ("prompt", False), ("prompt n", False), ("prompt [n] more", False)],
+)
+def test_a_request_may_only_grow(new, compatible):
+    assert api.accepts_fields_of(["prompt", "[n]"], new.split()) == compatible
+
+
+def test_the_page_on_the_api_names_all_that_is_exported():
+    manual = (ROOT / "docs" / "api.md").read_text()
     code = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.DOTALL))))
     assert [name for name in api.exported() if name.rpartition(".")[2] not in code] == []
 
