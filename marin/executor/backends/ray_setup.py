@@ -30,6 +30,7 @@ def connected(address: str | None) -> Iterator[bool]:
     """Yields whether Ray is embedded: started here, and ending with this block."""
     embedded = address in (None, "", "local")
     overrides.set_switches(one_machine=embedded or str(address).startswith(("127.", "localhost")))
+    overrides.import_ray()
     import ray
 
     if ray.is_initialized():  # by the user, in a notebook
@@ -50,6 +51,7 @@ def _start_embedded() -> None:
     import ray
 
     settings: dict[str, Any] = _QUIET | {"object_store_memory": _OBJECT_STORE_BYTES, "_node_ip_address": "127.0.0.1"}
+    overrides.skip_library_serializers()
     with overrides.only_essential_processes(**_EMBEDDED_ENVIRONMENT):
         try:
             ray.init("local", include_dashboard=False, **settings)

@@ -38,6 +38,12 @@ STEPS = """
     def one_at_a_time(config, ctx):
         ctx.map_parts(take_turn, dict.fromkeys("abc", config.folder), resources=Resources(cpu=0), at_once=1)
 
+    def use_libraries(config, ctx):
+        import gc, fsspec, requests, ray._private.accelerators.tpu as user_of_requests
+
+        found = gc.isenabled(), hasattr(fsspec, "filesystem"), user_of_requests.requests.get is requests.get
+        (ctx.output / "out.txt").write_text(str(found))
+
     half, everything = Resources(cpu=0.5), Resources(cpu=10_000)
     steps = [
         stage.step("left", meet, text="right", resources=half),
@@ -50,6 +56,7 @@ STEPS = """
         stage.step("hanger", hang_once, watchdog=3, resources=half),
         stage.step("loader", load_slowly, watchdog=3, resources=half),
         stage.step("buggy"),
+        stage.step("libraries", use_libraries),
     ]
 """
 
@@ -88,6 +95,10 @@ def test_parts_can_be_limited_to_a_few_at_once(launch):
 def test_a_worker_runs_the_code_of_the_plan_despite_an_edit(launch):
     steps, _, _ = launch
     assert (to_path(steps["helped"]["path"]) / "out.txt").read_text() == "planned cpu 1"
+
+
+def test_the_quick_start_of_a_worker_leaves_its_libraries_and_its_collector_whole(launch):
+    assert (to_path(launch[0]["libraries"]["path"]) / "out.txt").read_text() == "(True, True, True)"
 
 
 def test_a_parent_with_every_core_starves_no_shard_and_a_killed_shard_alone_is_redone(launch):
