@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic_core import from_json
 
 from marin.basics.delimited import (
     SAMPLE_LINES,
@@ -109,6 +110,13 @@ def _json_lines(text: TextIO, request: Request) -> Records:
 
 
 def _parse(line: str) -> Any:
+    # Pydantic's parser is twice as fast as Python's on ASCII, and half as fast on other scripts, escaped or not.
+    middle = len(line) // 2
+    if line.isascii() and "\\u" not in line[middle : middle + 16]:
+        try:
+            return from_json(line, cache_strings="keys")
+        except ValueError:  # it is the stricter one, so Python's has the last word
+            pass
     try:
         return _DECODER.decode(line)
     except (ValueError, RecursionError) as error:

@@ -267,20 +267,21 @@ def _transformed(record: Any, transform: Transform, request: Request, *, any_sha
 def _document(record: Any, request: Request) -> Document | BadRecord:
     if not isinstance(record, dict):
         return BadRecord(f'it is not an object such as {{"{request.fields[0]}": "..."}}')
-    text, *scores = values = [_lookup(record, name) for name in request.fields]
-    for value in values:
-        if isinstance(value, BadRecord):
-            return value
-    if not isinstance(text, str | bytes):
+    scored = len(request.fields) > 1
+    if isinstance(text := _lookup(record, request.fields[0]), BadRecord):
+        return text
+    if isinstance(stated := _lookup(record, request.fields[1]) if scored else None, BadRecord):
+        return stated
+    if not isinstance(text, (str, bytes)):
         return BadRecord(f"its {request.fields[0]!r} is {'null' if text is None else repr(text)[:40]}, not text")
     try:
         encoded = _utf8(text)
     except UnicodeDecodeError:
         return BadRecord(f"its {request.fields[0]!r} holds bytes that are not UTF-8")
     try:
-        score = _score(scores[0], request.decimal_mark) if scores else math.nan
+        score = _score(stated, request.decimal_mark) if scored else math.nan
     except ValueError as problem:
-        return BadRecord(f"its {request.fields[1]!r} is {repr(scores[0])[:40]}, {problem}")
+        return BadRecord(f"its {request.fields[1]!r} is {repr(stated)[:40]}, {problem}")
     return request.too_large() if len(encoded) > request.max_bytes else (encoded, score)
 
 

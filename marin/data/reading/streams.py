@@ -25,6 +25,7 @@ from marin.data.reading.names import compression_of, format_of
 from marin.errors import MarinError
 
 CHUNK_BYTES = 1 << 20
+_DECODED_BYTES = 1 << 17  # at a time. With Python's 8 kB, finding lines takes twice as long
 PARQUET_MAGIC = b"PAR1"
 _LONGEST_ZSTD_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
 # How each kind of archive starts, and what opens it. pzstd starts with a skippable frame, and xz reads .lzma too.
@@ -56,7 +57,9 @@ class FileContent:
 
     def text(self, newline: str | None) -> io.TextIOWrapper:
         """Bytes that are not valid in the encoding become `INVALID`, so that the reader can name their line."""
-        return io.TextIOWrapper(self.stream, self.encoding, MARK_INVALID, newline)
+        text = io.TextIOWrapper(self.stream, self.encoding, MARK_INVALID, newline)
+        text._CHUNK_SIZE = _DECODED_BYTES  # type: ignore[attr-defined]
+        return text
 
     def start(self, size: int = 4096) -> str:
         """The text of the first `size` bytes. Its last character may be cut."""

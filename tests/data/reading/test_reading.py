@@ -190,6 +190,20 @@ def test_skipping_is_bounded_over_the_whole_source_and_counted(tmp_path):
     assert [sample["place"] for sample in stats["skipped_samples"]] == ["line 21", "line 42", "line 63"]
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("NaN", "-Infinity", "1e999", "-0", "-0.0", "0.1e-320", "9007199254740993.0", "9" * 40, "[" * 300 + "]" * 300),
+        *(r'"\ud83d\ude42 \u0000 \/"', r'"\ude42"', '"a\tb"', '{"a": 1, "b": 2, "a": 3}'),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_line_has_the_values_that_python_reads_in_it(tmp_path, value):
+    line = f'{{"value": {value}, "text": "{"plain " * 20}"}}'
+    result = read_file(tmp_path, "a.jsonl", line, transform=lambda record: ascii(record))
+    assert texts_of(result) == [ascii(json.loads(line, strict=False))]
+
+
 @pytest.mark.parametrize("form", ["%s", "[%s]"])
 def test_half_a_surrogate_pair_becomes_a_replacement_character(tmp_path, form):
     content = form % r'{"text": "cut \ud83d\u0041 here"}'
