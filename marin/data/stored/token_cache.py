@@ -65,7 +65,7 @@ def _write_array(folder: UPath, values: np.ndarray) -> None:
     array = ts.open(spec, kvstore=files, create=True, dtype=values.dtype, shape=[len(values)]).result()
     for start in range(0, len(values), per_file):
         piece = values[start : start + per_file]
-        array[start : start + len(piece)].write(piece).result()
+        array[start : start + len(piece)].write(piece, can_reference_source_data_indefinitely=True).result()
     (folder / "c").mkdir(parents=True, exist_ok=True)
     for key in files.list().result():
         (folder / key.decode()).write_bytes(files[key])

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 # The engines are compared on this much of each batch, and on as much again of its text outside ASCII, where they are
 # likeliest to differ.
 CHECKED_BYTES = 4000
+_CHECKED_TOGETHER = 8  # batches. `tokenizers` is much faster on samples in a row, with its tables in the CPU's cache
 _WATCHED_DOCUMENTS, _WATCHED_BYTES = 100, 400  # of each batch, and at each end of a document
 
 # They are also compared on these characters and on the added tokens, which a sample of ordinary text might lack.
@@ -39,6 +40,7 @@ _RARE_TEXT = (
 )
 
 type Encoded = tuple[np.ndarray, np.ndarray]  # all the ids, and each document's count of them
+type Engine = Callable[[list[list[bytes]]], Iterator[Encoded]]  # encodes each of some batches
 
 
 class EnginesDifferError(Exception):
@@ -88,11 +90,11 @@ class Encoder:
         """The shard's tokens, and the engine that made them. If the engines differ at all, `tokenizers` makes them."""
         if self._fast:
             try:
-                self._encode_fast(self._probes)
+                next(self._encode_fast([self._probes]))
                 return self._encode_shard(shard, self._encode_fast, spellings), "gigatoken"
             except EnginesDifferError as error:
                 logger.warning("Using `tokenizers` for %s: %s", shard.path, error)
-        return self._encode_shard(shard, self._encode_reference, spellings), "tokenizers"
+        return self._encode_shard(shard, functools.partial(map, self._encode_reference), spellings), "tokenizers"
 
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """Each text's tokens after a BOS, and with no EOS."""
@@ -107,15 +109,14 @@ class Encoder:
         back = self._reference.decode_batch([encoding.ids for encoding in encodings], skip_special_tokens=False)
         return any(normalize("NFC", a).strip() != normalize("NFC", b).strip() for a, b in zip(texts, back, strict=True))
 
-    def _encode_shard(
-        self, shard: Shard, engine: Callable[[list[bytes]], Encoded], spellings: Spellings | None
-    ) -> TokenDocuments:
-        batches = []
-        for batch in read_batches(shard):
-            batches.append((*self._mark(batch.texts, engine(batch.texts)), batch.sizes))
-            if spellings:
-                spellings.watch(batch.texts)
-        tokens, counts, sizes = map(np.concatenate, zip(*batches, strict=True))
+    def _encode_shard(self, shard: Shard, engine: Engine, spellings: Spellings | None) -> TokenDocuments:
+        marked = []
+        for batches in itertools.batched(read_batches(shard), _CHECKED_TOGETHER):
+            for batch, encoded in zip(batches, engine([batch.texts for batch in batches]), strict=True):
+                marked.append((*self._mark(batch.texts, encoded), batch.sizes))
+                if spellings:
+                    spellings.watch(batch.texts)
+        tokens, counts, sizes = map(np.concatenate, zip(*marked, strict=True))
         return TokenDocuments(tokens, offsets_of(counts), sizes)
 
     def _encode_reference(self, texts: list[bytes]) -> Encoded:
@@ -123,17 +124,21 @@ class Encoder:
         rows = [encoding.ids for encoding in encodings]
         return np.fromiter(itertools.chain.from_iterable(rows), np.int32), np.array(list(map(len, rows)), np.int64)
 
-    def _encode_fast(self, texts: list[bytes]) -> Encoded:
+    def _encode_fast(self, batches: list[list[bytes]]) -> Iterator[Encoded]:
         assert self._fast is not None
-        samples = list(_samples(texts))
-        layout = self._fast.encode_batch(texts + samples, parallel=False).layout
-        assert layout.content.data.itemsize == 4
-        ids, offsets = layout.content.data.view(np.int32), layout.offsets.data
-        end, counts = offsets[len(texts)], np.diff(offsets)
-        expected_ids, expected_counts = self._encode_reference(samples)
-        if not (np.array_equal(ids[end:], expected_ids) and np.array_equal(counts[len(texts) :], expected_counts)):
-            raise EnginesDifferError("gigatoken gave other ids for a sample")
-        return ids[:end], counts[: len(texts)]
+        sampled = [list(_samples(texts)) for texts in batches]
+        expected = [list(map(self._expected_ids, samples)) for samples in sampled]
+        for texts, samples, rows in zip(batches, sampled, expected, strict=True):
+            layout = self._fast.encode_batch(texts + samples, parallel=False).layout
+            assert layout.content.data.itemsize == 4
+            ids, offsets = layout.content.data.view(np.int32), layout.offsets.data[len(texts) :]
+            if [ids[start:end].tolist() for start, end in itertools.pairwise(offsets)] != rows:
+                raise EnginesDifferError("gigatoken gave other ids for a sample")
+            yield ids[: offsets[0]], np.diff(layout.offsets.data[: len(texts) + 1])
+
+    def _expected_ids(self, sample: bytes) -> list[int]:
+        """A batch of one stays on this thread. Waking others would cost more than a sample does."""
+        return self._reference.encode_batch_fast([sample.decode()], add_special_tokens=False)[0].ids
 
     def _mark(self, texts: list[bytes], encoded: Encoded) -> Encoded:
         """Put BOS and EOS around each document."""

@@ -86,8 +86,10 @@ def check_documents(
     documents: "TokenDocuments", shard: Shard, info: TokenizerInfo, special_tokens: bool = False
 ) -> None:
     """The last look before a shard is committed. A fault here is Marin's or a library's, never the user's."""
+    import numpy as np
+
     tokens, offsets = documents.tokens, documents.offsets
-    markers = sum(int((tokens == marker).sum()) for marker in {info.bos_id, info.eos_id})
+    markers = sum(np.count_nonzero(tokens == marker) for marker in {info.bos_id, info.eos_id})
     checks = {
         "the counts differ from the text's": (len(documents), documents.bytes.sum()) == (shard.documents, shard.bytes),
         "a document does not start with BOS": (tokens[offsets[:-1]] == info.bos_id).all(),

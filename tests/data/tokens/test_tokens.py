@@ -1,11 +1,14 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from upath import UPath
 
 from marin import MarinError
 from marin.data import DataSpec, TokenizerInfo, prepare, read_stats, read_tokenizer
+from marin.data.stored import documents as documents_format
 from marin.data.stored.shards import Shard, list_shards
 from marin.data.stored.token_cache import TokenDocuments, read_token_documents
 from marin.data.tokens import encoder
@@ -85,6 +88,28 @@ def test_a_fast_engine_that_differs_is_not_used(tmp_path, monkeypatch):
     result, tokenizer = tokenized(tmp_path)
     assert engines(result) == {"tokenizers"}
     assert read_token_documents(result)[-1][1:-1].tolist() == reference(tokenizer).encode(TEXTS[-1]).ids
+
+
+@pytest.mark.parametrize("place", [0, 7, 8, 19])
+def test_the_engines_are_compared_on_every_batch(tmp_path, monkeypatch, place):
+    saved = Path(save_tokenizer(tmp_path, "bpe"), "tokenizer.json").read_text()
+    description = json.loads(saved) | {"truncation": None}
+    both = encoder.Encoder(json.dumps(description).encode(), TokenizerInfo(320, 1, 2))
+    monkeypatch.setattr(documents_format, "BATCH_DOCUMENTS", 1)
+    texts = [text.encode() for text in prose(0, 20)]
+    (written,) = documents_format.write_documents(UPath(tmp_path), [(text, 0.0) for text in texts])
+    shard = Shard(UPath(tmp_path, written["file"]), written["documents"], written["bytes"])
+    right, engine = both.encode(shard)
+    assert engine == "gigatoken"
+
+    encode = both._fast.encode_batch
+
+    def wrong_on_one(batch, **options):
+        return encode([text.upper() for text in batch] if batch[0] == texts[place] else batch, **options)
+
+    monkeypatch.setattr(both._fast, "encode_batch", wrong_on_one)
+    again, engine = both.encode(shard)
+    assert (engine, again.tokens.tolist()) == ("tokenizers", right.tokens.tolist())
 
 
 def test_markers_come_from_the_data_file_before_the_tokenizer_config(tmp_path):
