@@ -31,7 +31,7 @@ from marin.data.reading.installed_text import installed_documents
 from marin.data.tokens.tokenizer import existing_tokenizer
 
 PEER_PACKAGES = ["datatrove==0.10.1", "tokenizers==0.22.2", "xxhash<4", "spacy", "orjson", "regex"]
-PEER_SCRIPT = Path(__file__).with_name("data_peer.py")
+PEER_SCRIPT = Path(__file__).parent / "peers/with_datatrove.py"
 TASKS = {"tokenize": "read and tokenize", "deduplicate": "remove near-duplicates"}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 COPY_EVERY = 10

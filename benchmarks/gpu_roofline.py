@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hlo import Instruction, bytes_moved, parse
+from support.hlo import Instruction, bytes_moved, parse
 
 from marin import MarinError
 from marin.basics.formatting import byte_size, table

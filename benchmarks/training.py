@@ -27,11 +27,13 @@ from marin import run_steps
 from marin.cli.common import print_table
 from marin.data import default_data, mix, prepare
 from marin.model import Kernels, recipe_optimizer, recipe_shape
-from marin.model.sharding import BATCH, build_mesh
+from marin.model.sharding import BATCH
 from marin.train import Operation, RunSpec, Tracking, pretrain
 from marin.train.cards import CARDS
+from marin.train.checkpoints.state import new_state
+from marin.train.devices import model_mesh
 from marin.train.monitoring.monitor import Monitor
-from marin.train.update import fresh_state, update, update_settings
+from marin.train.trainer import updates
 
 # isort: split
 import haliax as hax
@@ -84,17 +86,14 @@ def random_tokens(run: RunSpec, length: int) -> np.ndarray:
 
 
 def marin_step(run: RunSpec) -> Step:
-    mesh = build_mesh(run.model)
-    with jax.set_mesh(mesh):
-        state = jax.jit(lambda: fresh_state(run))()
+    with model_mesh(run.model, run.operation) as mesh:
         tokens = random_tokens(run, run.model.context + 1)
         batch = jax.device_put({"tokens": tokens, "segments": np.zeros_like(tokens)}, jax.P(BATCH, None))
+        results = updates(run, new_state(run), lambda state: batch)
 
     def step() -> object:
-        nonlocal state
         with jax.set_mesh(mesh):
-            state, _ = update(state, batch, **update_settings(run, mesh.size))
-        return state
+            return next(results)[1]
 
     return step
 

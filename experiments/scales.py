@@ -74,7 +74,7 @@ SCALES = {
         "the smallest run that uses every part, for tests",
         Design(
             rungs=(Size(8, batch=8), Size(12, batch=8), Size(16, batch=8), Size(20, batch=8)),
-            hero=Size(32, batch=16),
+            hero=Size(32, batch=16, operation=cpus(2)),
             shape=dict(head_size=4, experts=4, experts_per_token=2, shared_experts=1, context=32, gate_rank=4),
             tokens_per_param=10,
             eval_tokens=2048,

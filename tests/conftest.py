@@ -19,7 +19,8 @@ def pytest_configure():
     # XLA reads these once, perhaps as a test's module is imported, and must round here as it does in subprocesses.
     os.environ["JAX_PLATFORMS"] = "cpu"
     # Tests compile far more than they compute.
-    quickly = "backend_optimization_level=0", "llvm_disable_expensive_passes=true", "cpu_parallel_codegen_split_count=1"
+    quickly = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true"]
+    quickly += ["cpu_parallel_codegen_split_count=1", "backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"]
     os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in quickly))
 
 

@@ -19,7 +19,7 @@ from marin.evaluate.windows import Fork, Window, choice_windows, document_window
 from marin.generate.sampler import Sampler
 from marin.generate.text_model import TextModel
 from marin.train.devices import on_any_rank
-from marin.train.scoring import first_guesses, rows_per_call, target_losses
+from marin.train.scoring import first_guesses, losses_of_each, rows_per_call, target_losses
 from marin.train.sizing.start import real_usable_bytes
 
 _ITEMS_AT_ONCE = 2048  # whose tokens are in memory
@@ -60,8 +60,9 @@ class Scorer:
                     yield from document_windows(first + index, documents[index], self.context)
                 first += len(documents)
 
-        for batch in pack(windows(), rows_per_call(self.context), self.context):
-            losses = target_losses(self.model.network, batch.tokens, batch.segments, batch.targets)
+        batches, ahead = itertools.tee(pack(windows(), rows_per_call(self.context), self.context))
+        scored = losses_of_each(self.model.network, ((each.tokens, each.segments, each.targets) for each in ahead))
+        for batch, losses in zip(batches, scored, strict=True):
             for window, place in batch.places:
                 found = losses[place]
                 if window.is_last:

@@ -23,6 +23,7 @@ SAMPLES_FILE = "samples.json"
 # An empty prompt starts a document, in whatever language and kind of text the corpus has.
 DEFAULT_PROMPTS = ("", "", "", "The", "1.")
 MOST_PROMPTS = 1000
+_BRIEF_WORK = 2e10  # tokens read times parameters. Full passes do this much sooner than a cache is compiled
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,9 @@ def write_samples(config: SampleConfig, ctx: Context) -> None:
         requests = model.requests(config.prompts, **asdict(config.sampling))
         if long := sum(len(request.prompt) > model.context for request in requests):
             ctx.warn(f"{long} of the prompts exceed the context of {model.context} tokens. The model saw their ends.")
-        sampler, most = model.sampler_for(requests), config.sampling.max_tokens
+        most = config.sampling.max_tokens
+        is_brief = len(requests) * most * model.context * config.model.total_params < _BRIEF_WORK
+        sampler = model.sampler(cached=False) if is_brief else model.sampler_for(requests)
         completions = [sampler.submit(request) for request in requests]
         while sampler.step():
             ctx.progress(sum(most if each.finish else len(each.ids) for each in completions), most * len(requests))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import shlex
@@ -52,6 +54,7 @@ def executor_main(
     It returns, after calling `summary`, only if all went well. Otherwise it exits: with 1 if a step failed, with 2 if
     it refused to run, and with 130 if it was interrupted. Given an `Action`, it performs that and always exits.
     """
+    atexit.register(gc.freeze)  # spares the exit a search for cycles among all that has been imported
     try:
         kind = options_type(steps) if callable(steps) else None
         flags, options = parse_options(_parser(), kind, sys.argv[1:] if argv is None else list(argv))

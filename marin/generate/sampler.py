@@ -46,6 +46,7 @@ class Sampler:
         allowed: NDArray[np.bool_],
         slots: int | None = None,
         length: int | None = None,
+        cached: bool = True,
     ) -> None:
         if slots is not None and not is_count(slots):
             raise MarinError(f"slots is {slots!r}. Make it a whole number above 0.")
@@ -56,7 +57,7 @@ class Sampler:
         self.slots = self._room.slots * mesh.size
         self._weights: Weights | None = weights
         self._mesh, self._tokenizer, self._end_ids, self._allowed = mesh, tokenizer, end_ids, allowed
-        stages = stages_of(shape, weights.network.kernels)
+        stages = stages_of(shape, weights.network.kernels) if cached else None
         self._cache = stages and Cache(stages, self._room, mesh.size)
         if self._cache and isinstance(shape, ModelConfig) and shape.own_parts:
             with jax.set_mesh(None):
@@ -66,7 +67,7 @@ class Sampler:
 
     @property
     def has_cache(self) -> bool:
-        """False if one of the model's own parts has no `decode`. Each token then takes a full pass."""
+        """False without `cached`, or if an own part has no `decode`. Each token then takes a full pass."""
         return self._cache is not None
 
     @property

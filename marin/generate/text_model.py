@@ -114,11 +114,11 @@ class TextModel:
             repeats[prompt] += 1
         return requests
 
-    def sampler(self, slots: int | None = None, length: int | None = None) -> Sampler:
+    def sampler(self, slots: int | None = None, length: int | None = None, *, cached: bool = True) -> Sampler:
         """A sampler of `slots` sequences at once, over all devices. Its cache holds `length` tokens of each."""
         if self._weights.network is not self.network:
             self._weights = Weights(self.network)
-        return Sampler(self._weights, self._mesh, self.tokenizer, self.end_ids, self._allowed, slots, length)
+        return Sampler(self._weights, self._mesh, self.tokenizer, self.end_ids, self._allowed, slots, length, cached)
 
     def sampler_for(self, requests: Sequence[Request], slots: int | None = None) -> Sampler:
         """A sampler whose cache is no larger than these requests need."""

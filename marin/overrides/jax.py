@@ -1,11 +1,46 @@
-"""What Marin overrides in JAX, to compile Triton kernels for any card, and for a card that is not there."""
+"""What Marin overrides in JAX: CPU devices with their own threads, and Triton kernels for any card, present or not."""
 
+import os
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import jax
-from jax._src import xla_bridge
-from jax._src.pallas.triton import gpu_info
+from jax._src import compiler, xla_bridge
+from jaxlib import xla_client
+
+_own_options: dict[Any, dict[str, Any]] = {}  # by the client of each device that `new_cpu_device` has made
+_usual_options = compiler.get_compile_options
+
+
+def new_cpu_device(threads: int, options: dict[str, Any]) -> jax.Device:
+    """A CPU device with a thread pool of its own. Its programs are compiled with `options`, unless XLA_FLAGS names one.
+
+    JAX's own CPU devices share one pool, whose size is fixed for the life of the process.
+    """
+    with mock.patch.dict(os.environ, PJRT_NPROC=str(threads)):
+        client = xla_client.make_cpu_client(num_devices=1)
+    flags = os.environ.get("XLA_FLAGS", "")
+    _own_options[client] = {name: value for name, value in options.items() if name not in flags}
+    compiler.get_compile_options = _compile_options  # type: ignore[assignment]
+    return client.devices()[0]
+
+
+def _compile_options(*arguments: Any, env_options_overrides: Any = None, backend: Any = None, **others: Any) -> Any:
+    named = _own_options.get(backend, {}) | (env_options_overrides or {})
+    extras = named.pop("xla_backend_extra_options", ())
+    options = _usual_options(*arguments, env_options_overrides=named or None, backend=backend, **others)
+    if not extras:
+        return options
+    # Python cannot reach this field, a map at executable_build_options.debug_options. Joined messages are merged.
+    entries = (_field(b"\xa2\x1f", _field(b"\x0a", name.encode()) + _field(b"\x12", b"1")) for name in extras)
+    added = b"".join(_field(b"\x1a", _field(b"\x1a", entry)) for entry in entries)
+    return xla_client.CompileOptions.ParseFromString(options.SerializeAsString() + added)
+
+
+def _field(tag: bytes, content: bytes) -> bytes:
+    """A field of a protocol buffer, of under 128 bytes."""
+    return tag + bytes([len(content)]) + content
 
 
 def has_started() -> bool:
@@ -15,6 +50,8 @@ def has_started() -> bool:
 
 def introduce_to_triton(device: Any) -> None:
     """Add a card to Pallas's short list. It refuses any other, such as an L40S or an RTX 5090."""
+    from jax._src.pallas.triton import gpu_info
+
     version = device.compute_capability
     known = gpu_info.GpuInfo(gpu_version=None, arch_name=version, compute_capability=int(version.replace(".", "")))
     gpu_info.registry[device.device_kind] = lambda: known

@@ -3,8 +3,9 @@
 import functools
 import importlib
 import os
+import queue
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,14 @@ def trace_rotary_frequencies() -> None:
     from levanter.layers import rotary
 
     rotary.jax = SimpleNamespace(ensure_compile_time_eval=nullcontext)  # all that the module wants of it
+
+
+def close_loader(batches: Any) -> None:
+    """Close the iterator of a `DataLoader`. Left waiting for room in its queue, it would take a second to notice."""
+    batches._batches.stop(wait=False)
+    with suppress(queue.Empty):
+        batches._batches.q.get_nowait()
+    batches.close()
 
 
 def shards_to_write(tree: Any) -> list[tuple[str, Any, tuple[int, ...], list[tuple[Any, Any]]]]:

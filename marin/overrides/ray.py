@@ -81,6 +81,7 @@ def _run_worker() -> None:
     import_ray()
     skip_library_serializers()
     gc.freeze()  # modules last as long as the process, so no collection need look at them
+    gc.set_threshold(20_000)  # at Python's 700, collecting is a quarter of the time that importing JAX takes
     gc.enable()
     runpy.run_module("ray._private.workers.default_worker", run_name="__main__")
 

@@ -24,6 +24,7 @@ from marin.model.sharding import build_mesh
 from marin.overrides.jax import has_started
 from marin.overrides.tensorstore import follow_emulator
 from marin.train.config import SLOW_SECONDS, Operation
+from marin.train.lanes import devices_for
 from marin.train.own_code import admit_parts
 
 # How XLA's and tensorstore's errors begin when a card, a link, another rank or the bucket has failed.
@@ -94,7 +95,7 @@ def model_mesh(model: AnyModel, operation: Operation) -> Iterator[Mesh]:
     """Make the mesh of all the ranks' devices the ambient one."""
     if isinstance(model, ModelConfig):
         admit_parts(model, operation.kernels)
-    mesh = build_mesh(model, domains=operation.domains if jax.process_count() > 1 else 1)
+    mesh = build_mesh(model, operation.domains if jax.process_count() > 1 else 1, devices_for(model, operation))
     with jax.set_mesh(mesh):
         yield mesh
 

@@ -90,8 +90,10 @@ def _train(
     if config.first_weights and run.step == 0:
         run.initial = _evaluate(state.model, feed, run)
         ctx.allow(SLOW_SECONDS)
+    else:
+        feed.compile_ahead(state.model)
 
-    with closing(_updates(config, stages, ctx, state, feed, monitor)) as results:
+    with closing(_updates(stages, ctx, state, feed, monitor)) as results:
         for step, state, figures in results:
             _require_finite(step, {name: figures[name] for name in ("loss", "grad_norm")})
             run.metrics.append(Metric.of(step, config.tokens_at(step), figures))
@@ -117,7 +119,7 @@ def _train(
 
 
 def _updates(
-    config: TrainConfig, stages: dict[range, TrainConfig], ctx: Context, state: TrainState, feed: Feed, monitor: Monitor
+    stages: dict[range, TrainConfig], ctx: Context, state: TrainState, feed: Feed, monitor: Monitor
 ) -> Generator[tuple[int, TrainState, dict[str, float]]]:
     """Each update's number, state and figures. Every size of batch has its own loader and compiled step."""
     for steps, stage in stages.items():

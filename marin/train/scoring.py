@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from marin.data.stored.token_cache import TokenDocuments
 from marin.model.network import Network
 from marin.model.sharding import BATCH, place, rows_over
+from marin.train.lanes import on_lanes, scoring_lanes
 
 type Ids = NDArray[np.int32]  # [row, position]
 
@@ -68,17 +70,24 @@ def total_nats(model: Network, windows: Windows, most_tokens: float = math.inf) 
     blank = np.broadcast_to(np.arange(width, dtype=np.int32), (-rows % batch, width))  # rows without a target
     all_tokens = np.concatenate([windows.tokens, np.zeros_like(blank)])
     all_segments = np.concatenate([windows.segments - windows.segments[:, :1], blank])
-    nats = 0.0
-    for first in range(0, rows, batch):
-        tokens, segments = all_tokens[first : first + batch], all_segments[first : first + batch]
-        losses = target_losses(model, tokens[:, :-1], segments[:, :-1], tokens[:, 1:])
-        nats += float(losses[segments[:, 1:] == segments[:, :-1]].sum())
-    return nats
+    tokens, segments = all_tokens.reshape(-1, batch, width), all_segments.reshape(-1, batch, width)
+    calls = zip(tokens[..., :-1], segments[..., :-1], tokens[..., 1:], strict=True)
+    scored = zip(losses_of_each(model, calls), segments[..., 1:] == segments[..., :-1], strict=True)
+    return sum((float(losses[is_target].sum()) for losses, is_target in scored), 0.0)
 
 
 def target_losses(model: Network, tokens: Ids, segments: Ids, targets: Ids) -> NDArray[np.float64]:
     """Each target's cross-entropy. Every rank gives the whole batch and gets the whole result."""
-    return np.asarray(evaluation_losses(model, *map(_on_mesh, (tokens, segments, targets))), np.float64)
+    return next(losses_of_each(model, [(tokens, segments, targets)]))
+
+
+def losses_of_each(model: Network, batches: Iterable[tuple[Ids, Ids, Ids]]) -> Iterator[NDArray[np.float64]]:
+    """The `target_losses` of each batch. It may take a few batches ahead, to keep a CPU's cores busy."""
+    if lanes := scoring_lanes(model.shape):
+        found = on_lanes(lanes, evaluation_losses, model, batches)
+    else:
+        found = (evaluation_losses(model, *map(_on_mesh, batch)) for batch in batches)
+    return (np.asarray(losses, np.float64) for losses in found)
 
 
 def first_guesses(model: Network, tokens: Ids, segments: Ids, targets: Ids) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,8 @@ from marin.data.mixing.dataset import open_training_data
 from marin.data.stored.token_cache import read_token_documents
 from marin.model.network import Network
 from marin.train.config import TrainConfig, sequences_of, shuffle_seed
-from marin.train.scoring import Windows, total_nats
+from marin.train.lanes import meanwhile, on_host, scoring_lanes
+from marin.train.scoring import TOKENS_PER_DEVICE, Windows, total_nats
 from marin.train.trainer import BatchSource, Feed, Figures, batches_of
 
 
@@ -28,6 +29,11 @@ class TextFeed(Feed):
 
     def batches(self, stage: TrainConfig, first_step: int) -> AbstractContextManager[BatchSource]:
         return batches_of(self._dataset, stage.batch, sequences_of(self._config.legs, first_step).start)
+
+    def compile_ahead(self, model: Network) -> None:
+        if scoring_lanes(model.shape):
+            windows = next(iter(self._held_out.values())).sample(TOKENS_PER_DEVICE * 2)
+            meanwhile(total_nats, on_host(model), windows, self._config.eval_tokens)
 
     def evaluate(self, model: Network) -> tuple[Figures, Figures]:
         tokens = self._config.eval_tokens

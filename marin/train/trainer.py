@@ -10,12 +10,21 @@ import jax
 from levanter.data.dataset import AsyncDataset
 from levanter.data.loader import DataLoader
 
-import marin.overrides.levanter  # noqa: F401
 from marin.model.network import Network
 from marin.model.sharding import BATCH
+from marin.overrides.levanter import close_loader
 from marin.train.config import RunSpec, TrainConfig
+from marin.train.lanes import training_lanes
 from marin.train.own_code import forget_old_code
-from marin.train.update import NEXT_TOKEN, Batch, BatchObjective, TrainState, update, update_settings
+from marin.train.update import (
+    NEXT_TOKEN,
+    Batch,
+    BatchObjective,
+    SplitUpdate,
+    TrainState,
+    update,
+    update_settings,
+)
 
 _SECONDS_TO_CLOSE = 3
 
@@ -33,6 +42,9 @@ class Feed:
     def evaluate(self, model: Network) -> tuple[Figures, Figures]:
         """The loss on each held-out set, of which there must be one, and any other held-out figures."""
         raise NotImplementedError
+
+    def compile_ahead(self, model: Network) -> None:
+        """Start to compile what `evaluate` will need, if that can be done beside the first update."""
 
     def figures(self) -> Figures:
         """What to record of the latest batch, beside the figures of its update."""
@@ -54,9 +66,11 @@ def updates(
     An update reuses the memory of the state before it, so a state is valid only until the next is asked for.
     """
     forget_old_code(run.optimizer, run.objective, objective)
-    settings = update_settings(run, jax.sharding.get_mesh().size)
+    lanes = training_lanes(run)
+    settings = update_settings(run, len(lanes) or jax.sharding.get_mesh().size)
+    compiled = SplitUpdate(lanes) if lanes else update
     while True:
-        state, figures = update(state, next_batch(state), objective, **settings)
+        state, figures = compiled(state, next_batch(state), objective, **settings)
         yield state, {name: float(value) for name, value in jax.device_get(figures).items()}
 
 
@@ -70,6 +84,6 @@ def batches_of(dataset: AsyncDataset, rows: int, first_row: int) -> Iterator[Bat
         yield lambda state: next(batches)
     finally:
         # Closing waits for the read in progress, which Ctrl-C must not do while the store is down.
-        closing = threading.Thread(target=batches.close, daemon=True)
+        closing = threading.Thread(target=close_loader, args=(batches,), daemon=True)
         closing.start()
         closing.join(_SECONDS_TO_CLOSE)

@@ -10,8 +10,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from marin.model.balancing import Totals
 from marin.model.losses import with_objective
@@ -19,9 +20,11 @@ from marin.model.network import Network, create_network, frozen
 from marin.model.optimizers.run_optimizer import RunOptimizer
 from marin.model.sharding import BATCH
 from marin.train.config import RunSpec, count_microbatches
+from marin.train.lanes import meanwhile, on_host, on_lanes
 from marin.train.tuning.spec import method_of
 
 type Batch = Mapping[str, Array]  # the first axis of every array is the batch's rows, split over all devices
+type Gradients = tuple[Network, Totals]
 
 
 class TrainState(eqx.Module):
@@ -105,7 +108,46 @@ def update(
     microbatches: int,
 ) -> tuple[TrainState, dict[str, Array]]:
     """The next state, which takes over the memory of `state`, and the figures of this update."""
-    grads, totals = _gradients(objective, state.model, batch, microbatches)
+    return _applied(state, *_gradients(objective, state.model, batch, microbatches), objective, optimizer)
+
+
+class SplitUpdate:
+    """`update` on a CPU's lanes. Each finds the gradients of some rows, and the ambient mesh applies them."""
+
+    def __init__(self, lanes: list[Mesh]) -> None:
+        self._lanes, self._is_first = lanes, True
+
+    def __call__(
+        self, state: TrainState, batch: Batch, objective: BatchObjective, *, optimizer: RunOptimizer, microbatches: int
+    ) -> tuple[TrainState, dict[str, Array]]:
+        columns = [np.split(np.asarray(rows), len(self._lanes)) for rows in batch.values()]
+        pieces = [(dict(zip(batch, piece, strict=True)), microbatches) for piece in zip(*columns, strict=True)]
+        if self._is_first:
+            self._is_first, spare = False, jax.device_put(state, may_alias=False)
+            with jax.set_mesh(self._lanes[0]):
+                shapes = _piece_gradients.eval_shape(on_host((objective, state.model)), *pieces[0])
+            blank = jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+            meanwhile(_update_from_pieces, spare, [blank] * len(pieces), objective, optimizer)
+        gradients = on_lanes(self._lanes, _piece_gradients, (objective, state.model), pieces)
+        return _update_from_pieces(state, list(gradients), objective, optimizer)
+
+
+@functools.partial(jax.jit, static_argnames="microbatches")
+def _piece_gradients(given: tuple[BatchObjective, Network], piece: Batch, microbatches: int) -> Gradients:
+    return _gradients(*given, piece, microbatches)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _update_from_pieces(
+    state: TrainState, pieces: list[Gradients], objective: BatchObjective, optimizer: RunOptimizer
+) -> tuple[TrainState, dict[str, Array]]:
+    sums = functools.reduce(_add, pieces, jax.tree.map(jnp.zeros_like, pieces[0]))
+    return _applied(state, *_mean(sums), objective, optimizer)
+
+
+def _applied(
+    state: TrainState, grads: Network, totals: Totals, objective: BatchObjective, optimizer: RunOptimizer
+) -> tuple[TrainState, dict[str, Array]]:
     changes, opt_state = optimizer.update(grads, state.opt_state, state.model)
     model = eqx.apply_updates(state.model, changes).rebalanced(totals)
     figures = objective.figures(totals)
@@ -114,7 +156,7 @@ def update(
     return dataclasses.replace(state, model=model, opt_state=opt_state, step=state.step + 1), figures
 
 
-def _gradients(objective: BatchObjective, model: Network, batch: Batch, microbatches: int) -> tuple[Network, Totals]:
+def _gradients(objective: BatchObjective, model: Network, batch: Batch, microbatches: int) -> Gradients:
     """The gradients and totals of a whole batch. Each microbatch counts by its weight, so the split changes nothing."""
     gradients_of = functools.partial(eqx.filter_grad(objective.loss, has_aux=True), model)
     if microbatches == 1:
@@ -125,12 +167,17 @@ def _gradients(objective: BatchObjective, model: Network, batch: Batch, microbat
         shape = (rows.shape[0] // microbatches, microbatches, *rows.shape[1:])
         return jax.lax.reshape(rows, shape, out_sharding=PartitionSpec(BATCH)).swapaxes(0, 1)
 
-    def add(sums: tuple[Network, Totals], piece: Batch) -> tuple[tuple[Network, Totals], None]:
-        grads, totals = gradients_of(piece)
-        return (jax.tree.map(lambda total, grad: total + totals.weight * grad, sums[0], grads), sums[1] + totals), None
-
     pieces = jax.tree.map(split, batch)
-    shapes = jax.eval_shape(gradients_of, jax.tree.map(lambda rows: rows[0], pieces))
-    (grads, totals), _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), pieces)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradients_of, jax.tree.map(lambda rows: rows[0], pieces)))
+    return _mean(jax.lax.scan(lambda sums, piece: (_add(sums, gradients_of(piece)), None), zeros, pieces)[0])
+
+
+def _add(sums: Gradients, piece: Gradients) -> Gradients:
+    grads, totals = piece
+    return jax.tree.map(lambda total, grad: total + totals.weight * grad, sums[0], grads), sums[1] + totals
+
+
+def _mean(sums: Gradients) -> Gradients:
+    grads, totals = sums
     weight = jnp.where(totals.weight > 0, totals.weight, 1)
     return jax.tree.map(lambda grad: grad / weight, grads), totals

@@ -70,18 +70,20 @@ def document_starts(segments: Array) -> Array:
 def _plain(q: Array, k: Array, v: Array, segments: Array, reach: Array | int, may_overflow: bool) -> Array:
     """Attention with all scores in memory, which is the fastest way on a CPU with a short context."""
     batch, length, kv_heads, group, size = q.shape
-    # Scores are [batch, kv head, key, query]: the long axis last, for the vector units.
-    distance = jnp.repeat(np.arange(length), group) - np.arange(length)[:, None]
-    same_document = segments[:, :, None] == jnp.repeat(segments, group, axis=1)[:, None, :]
-    visible = (distance >= 0) & (distance < reach) & same_document
-    q, k, v = (heads.swapaxes(1, 2).reshape(batch, kv_heads, -1, size) for heads in (q / math.sqrt(size), k, v))
-    scores = jnp.matmul(k, q.mT, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible[:, None], scores, -jnp.inf)
+    # Scores are [batch, kv head, key, query], and every matmul's result has the long axis last, for the vector units.
+    places = np.repeat(np.arange(length), group)
+    distance = jnp.asarray(places) - jnp.arange(length)[:, None]
+    visible = (distance >= 0) & (distance < reach) & (segments[:, :, None] == segments[:, None, places])
+    # Worked out inside the loop over the scores, the mask would keep a CPU from vectorising it.
+    mask = jax.lax.optimization_barrier(jnp.where(visible[:, None], 0, -jnp.inf))
+    queries = (q / math.sqrt(size)).transpose(0, 2, 4, 1, 3).reshape(batch, kv_heads, size, -1)
+    k, v = (heads[:, :, :, 0].swapaxes(1, 2) for heads in (k, v))
+    scores = jnp.matmul(k, queries, preferred_element_type=jnp.float32) + mask
     if may_overflow:
         scores -= jax.lax.stop_gradient(scores.max(axis=2, keepdims=True))
     weights = jnp.exp(scores)
-    y = jnp.einsum("bhkq,bhkd->bhqd", weights.astype(v.dtype), v) * (1 / weights.sum(axis=2)[..., None])
-    return y.astype(v.dtype).reshape(batch, kv_heads, length, group, size).swapaxes(1, 2)
+    y = (v.mT @ weights.astype(v.dtype)) * (1 / weights.sum(axis=2, keepdims=True))
+    return y.astype(v.dtype).reshape(batch, kv_heads, size, length, group).transpose(0, 3, 1, 4, 2)
 
 
 def _triton(q: Array, k: Array, v: Array, segments: Array, reach: Array | int) -> Array:

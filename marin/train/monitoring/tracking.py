@@ -70,7 +70,7 @@ class WandbLog:
         self._rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._failed = False
         short = config.batch * config.model.context < _LONG_RUN_TOKENS_PER_STEP
-        self._every = max(1, config.steps // _MOST_TRAINING_ROWS) if short else 1
+        self._every = max(1, -(-config.steps // _MOST_TRAINING_ROWS)) if short else 1
         self._thread = threading.Thread(target=self._deliver, name="wandb", daemon=True)
         self._thread.start()
 
