@@ -1,6 +1,8 @@
 """What Marin overrides in JAX: CPU devices with their own threads, and Triton kernels for any card, present or not."""
 
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -13,17 +15,24 @@ _own_options: dict[Any, dict[str, Any]] = {}  # by the client of each device tha
 _usual_options = compiler.get_compile_options
 
 
-def new_cpu_device(threads: int, options: dict[str, Any]) -> jax.Device:
+def new_cpu_device(threads: int, options: dict[str, Any], *, asynchronous: bool = True) -> jax.Device:
     """A CPU device with a thread pool of its own. Its programs are compiled with `options`, unless XLA_FLAGS names one.
 
     JAX's own CPU devices share one pool, whose size is fixed for the life of the process.
     """
-    with mock.patch.dict(os.environ, PJRT_NPROC=str(threads)):
-        client = xla_client.make_cpu_client(num_devices=1)
+    with mock.patch.dict(os.environ, PJRT_NPROC=str(threads)), ThreadPoolExecutor(1) as starter:
+        starter.submit(_wake_gently)  # the pool's threads inherit this from the one that starts them
+        client = starter.submit(xla_client.make_cpu_client, asynchronous, num_devices=1).result()
     flags = os.environ.get("XLA_FLAGS", "")
     _own_options[client] = {name: value for name, value in options.items() if name not in flags}
     compiler.get_compile_options = _compile_options  # type: ignore[assignment]
     return client.devices()[0]
+
+
+def _wake_gently() -> None:
+    """On Linux, keep this thread from taking the core of one that wakes it, which may have other devices to start."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _compile_options(*arguments: Any, env_options_overrides: Any = None, backend: Any = None, **others: Any) -> Any:

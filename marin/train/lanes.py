@@ -109,6 +109,7 @@ def _lanes(model: AnyModel, count: int) -> list[Mesh]:
 @functools.cache
 def _device(lane: int | None, threads: int) -> jax.Device:
     """The device of a lane, or with None that of a step's own mesh."""
-    device = new_cpu_device(threads, _QUICK_TO_COMPILE | ({} if lane is None else _ONLY_MATMULS))
+    is_lane = lane is not None
+    device = new_cpu_device(threads, _QUICK_TO_COMPILE | (_ONLY_MATMULS if is_lane else {}), asynchronous=is_lane)
     _threads_of[device] = threads
     return device
