@@ -25,7 +25,7 @@ from marin.model.kernels.exchange import capacity
 from marin.model.sharding import build_mesh, parameter_specs
 from marin.model.transformer import Transformer
 from marin.train import RunSpec
-from marin.train.update import NEXT_TOKEN, fresh_state, update, update_settings
+from marin.train.core.update import NEXT_TOKEN, fresh_state, update, update_settings
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "experiments"))
 from scales import SCALES

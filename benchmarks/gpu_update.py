@@ -28,12 +28,12 @@ from marin.basics.formatting import byte_size, table
 from marin.model.sharding import BATCH, build_mesh
 from marin.train import RunSpec
 from marin.train.checkpoints.state import new_state
-from marin.train.devices import gpu_environment
+from marin.train.core.devices import gpu_environment
+from marin.train.core.update import NEXT_TOKEN, update_settings
 from marin.train.monitoring.speed import utilisation_of
 from marin.train.sizing.compiler import peak_bytes
 from marin.train.sizing.formula import fitted, footprint
 from marin.train.sizing.programs import lower
-from marin.train.update import NEXT_TOKEN, update_settings
 
 FEWEST_UPDATES, ENOUGH_SECONDS = 3, 3.0
 

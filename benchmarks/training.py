@@ -31,9 +31,9 @@ from marin.model.sharding import BATCH
 from marin.train import Operation, RunSpec, Tracking, pretrain
 from marin.train.cards import CARDS
 from marin.train.checkpoints.state import new_state
-from marin.train.devices import model_mesh
+from marin.train.core.devices import model_mesh
+from marin.train.core.trainer import updates
 from marin.train.monitoring.monitor import Monitor
-from marin.train.trainer import updates
 
 # isort: split
 import haliax as hax

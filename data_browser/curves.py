@@ -18,7 +18,7 @@ from data_browser.store import UNREADABLE, NotFound
 from data_browser.visit import Shown, Visit
 from marin.executor import Attempt
 from marin.train import Run
-from marin.train.run_records import RunRecord
+from marin.train.records.run_records import RunRecord
 from marin.train.tuning.spec import NOT_HELD_OUT
 
 AXES = {"steps": "Steps", "tokens": "Tokens", "flops": "FLOPs", "time": "Time", "progress": "Progress"}

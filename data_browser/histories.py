@@ -9,9 +9,9 @@ from marin.executor import Attempt
 from marin.scaling import Forecast, Verdict, judge_run
 from marin.scaling.verdict import find_spikes
 from marin.train import Run
-from marin.train.columns import MetricColumns, read_columns
-from marin.train.run_records import RunRecord
-from marin.train.runs import run_name, run_of
+from marin.train.records.columns import MetricColumns, read_columns
+from marin.train.records.run_records import RunRecord
+from marin.train.records.runs import run_name, run_of
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from marin import MarinError
 from marin.executor import Attempt, Launch
 from marin.executor.upkeep.catalog import label_of
 from marin.train import Run
-from marin.train.run_records import RunRecord, checkpoint_steps, settings_of
-from marin.train.runs import LIVE_FILE, group_runs, run_name, wandb_url
+from marin.train.records.run_records import RunRecord, checkpoint_steps, settings_of
+from marin.train.records.runs import LIVE_FILE, group_runs, run_name, wandb_url
 
 STOPPED = (*TROUBLED, "interrupted", "cancelled", "preempted")
 _JOINS = {

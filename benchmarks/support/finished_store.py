@@ -25,7 +25,7 @@ from marin.scaling import Target
 from marin.scaling.curves import CHECKPOINTS, Curve, Point
 from marin.scaling.forecaster import predict
 from marin.train import Evaluation, Metric, Run
-from marin.train.history import write_history
+from marin.train.records.history import write_history
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "experiments"))
 import hero_535b

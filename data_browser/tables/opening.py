@@ -31,7 +31,7 @@ from marin.executor import Attempt
 from marin.executor.config.encoding import child_path
 from marin.posttrain.examples import HELD_OUT, TRAIN, read_examples
 from marin.posttrain.reinforcement.rollouts import ROLLOUTS_FILE
-from marin.train.run_records import FEED
+from marin.train.records.run_records import FEED
 
 type Opener = Callable[[ConfinedStore, Attempt], Collection]
 

@@ -13,7 +13,7 @@ from marin import Input, MarinError
 from marin.posttrain import read_rollouts
 from marin.posttrain.tracing import trace_rows
 from marin.train.config import Leg, sequences_of, shuffle_seed
-from marin.train.run_records import RunRecord, checkpoint_name, checkpoint_steps
+from marin.train.records.run_records import RunRecord, checkpoint_name, checkpoint_steps
 
 if TYPE_CHECKING:  # the readers of tokens load TensorStore, which a server needs only once a batch is asked for
     from marin.data.mixing.sequences import Sequences

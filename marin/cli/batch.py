@@ -9,7 +9,7 @@ from marin.cli.common import add_command, open_store, plain, print_json
 from marin.errors import MarinError
 
 if TYPE_CHECKING:
-    from marin.train.run_records import RunRecord
+    from marin.train.records.run_records import RunRecord
 
 
 def add_parsers(subparsers: argparse._SubParsersAction) -> None:
@@ -28,7 +28,7 @@ def batch(arguments: argparse.Namespace) -> None:
     from marin.data.mixing.provenance import trace_sequences
     from marin.data.mixing.sequences import Sequences
     from marin.train.config import sequences_of, shuffle_seed
-    from marin.train.runs import training_record
+    from marin.train.records.runs import training_record
 
     record = training_record(open_store(arguments), arguments.name)
     config = record.config
@@ -57,7 +57,7 @@ def batch(arguments: argparse.Namespace) -> None:
 
 def _tuning_batch(arguments: argparse.Namespace, record: RunRecord) -> None:
     from marin.posttrain.tracing import trace_rows
-    from marin.train.run_records import FEED
+    from marin.train.records.run_records import FEED
 
     if record.config["method"]["kind"] == "rl":
         raise MarinError(

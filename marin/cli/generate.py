@@ -138,7 +138,7 @@ def _folder_named(store: Store, name: str) -> str | None:
 
 def _load_run(store: Store, arguments: argparse.Namespace) -> TextModel:
     from marin.evaluate.exports.loading import load_checkpoint
-    from marin.train.runs import training_record
+    from marin.train.records.runs import training_record
 
     name = arguments.source
     run, classes = training_record(store, name), _classes_in(arguments.parts)

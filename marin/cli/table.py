@@ -20,7 +20,7 @@ from marin.executor.upkeep.catalog import SHORT_KEY, split_pattern
 if TYPE_CHECKING:
     from marin.executor import Store
     from marin.train import Run
-    from marin.train.run_records import RunRecord
+    from marin.train.records.run_records import RunRecord
 
 _SUFFIXES = {".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
 _SAME_SIZE = 0.1  # runs within this share of each other in parameters and tokens count as one size
@@ -47,7 +47,7 @@ def table(arguments: argparse.Namespace) -> None:
     """
     from marin.report.run_table import FORMATS, chosen_columns, telling_columns
     from marin.scaling.ladder_table import FIELDS
-    from marin.train.runs import find_runs, read_records
+    from marin.train.records.runs import find_runs, read_records
 
     kind = arguments.format or _format_of(arguments.output)
     store = open_store(arguments)

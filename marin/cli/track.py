@@ -93,7 +93,7 @@ def _judge_stored_run(arguments: argparse.Namespace) -> _Tracked:
     from marin.scaling.curves import curve_of
     from marin.scaling.scores.outcomes import final_scores, with_scores
     from marin.scaling.steps import load_forecast
-    from marin.train.runs import run_of, training_record
+    from marin.train.records.runs import run_of, training_record
 
     store = open_store(arguments)
     attempt = training_record(store, arguments.source).attempt

@@ -18,8 +18,8 @@ from marin.evaluate.estimates import CHOICE, DOCUMENT, POSITION
 from marin.evaluate.windows import Fork, Window, choice_windows, document_windows, pack, shared_start
 from marin.generate.sampler import Sampler
 from marin.generate.text_model import TextModel
-from marin.train.devices import on_any_rank
-from marin.train.scoring import first_guesses, losses_of_each, rows_per_call, target_losses
+from marin.train.core.devices import on_any_rank
+from marin.train.core.scoring import first_guesses, losses_of_each, rows_per_call, target_losses
 from marin.train.sizing.start import real_usable_bytes
 
 _ITEMS_AT_ONCE = 2048  # whose tokens are in memory

@@ -70,7 +70,7 @@ def sample(
 def write_samples(config: SampleConfig, ctx: Context) -> None:
     from marin.generate.text_model import TextModel
     from marin.train.checkpoints.state import load_model
-    from marin.train.devices import join_ranks, model_mesh
+    from marin.train.core.devices import join_ranks, model_mesh
     from marin.train.sizing.start import sound_kernels
 
     tokenizer = load_tokenizer(config.tokenizer)

@@ -26,7 +26,7 @@ POSITIONS_FILE = "positions.npy"
 def score_all(config: EvaluateConfig, ctx: Context) -> None:
     subjects = dict(enumerate(config.subjects, 1))
     if names := [name for name, given in config.sets.items() if not given.writing]:
-        from marin.train.devices import join_ranks
+        from marin.train.core.devices import join_ranks
 
         with join_ranks(config.operation, ctx):
             for number, subject in subjects.items():

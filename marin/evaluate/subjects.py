@@ -22,7 +22,7 @@ def loaded(subject: Subject, operation: Operation, ctx: Context) -> Iterator[Tex
     """The model, sharded as in training. Its mesh is the ambient one within the block."""
     from marin.generate.text_model import TextModel
     from marin.train.checkpoints.state import load_model
-    from marin.train.devices import model_mesh
+    from marin.train.core.devices import model_mesh
     from marin.train.sizing.start import sound_kernels
 
     ctx.allow(SLOW_SECONDS)

@@ -18,7 +18,7 @@ from marin.posttrain.objectives import answer_log_probs, pair_figures
 from marin.posttrain.packing import laid_out, rows_of
 from marin.posttrain.reference import read_reference
 from marin.train.config import TrainConfig, shuffle_seed
-from marin.train.trainer import BatchSource, Feed, Figures, batches_of
+from marin.train.core.trainer import BatchSource, Feed, Figures, batches_of
 from marin.train.tuning.spec import DATA_FILE, NOT_HELD_OUT, TuneConfig
 
 

@@ -16,8 +16,8 @@ from marin.model.network import Network
 from marin.model.sharding import BATCH, place
 from marin.posttrain.examples import Example
 from marin.posttrain.packing import laid_out, pack
+from marin.train.core.update import Batch
 from marin.train.tuning.objective import SCORED, TuningObjective, log_probs, scored
-from marin.train.update import Batch
 
 # Log-probabilities that differ by less than this, in nats, differ by rounding. Such a pair counts as half right.
 _TIE = 1e-3

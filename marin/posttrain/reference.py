@@ -39,7 +39,7 @@ def score_pairs(config: ReferenceConfig, ctx: Context) -> None:
     from marin.posttrain.examples import HELD_OUT, TRAIN, read_examples
     from marin.posttrain.objectives import answer_log_probs
     from marin.train.checkpoints.state import load_model
-    from marin.train.devices import join_ranks, model_mesh, on_any_rank
+    from marin.train.core.devices import join_ranks, model_mesh, on_any_rank
     from marin.train.sizing.start import sound_kernels
 
     examples = read_examples(config.examples)

@@ -10,7 +10,7 @@ from marin.data.tokens.tokenizer import load_tokenizer
 from marin.posttrain.examples import Example, read_examples
 from marin.posttrain.packing import rows_of
 from marin.train.config import shuffle_seed
-from marin.train.run_records import RunRecord
+from marin.train.records.run_records import RunRecord
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -11,7 +11,7 @@ from marin.executor.upkeep.catalog import label_of
 from marin.model import OptimizerConfig
 from marin.model.optimizers.schedules import WSD, Cooling, Cosine, Linear
 from marin.train import Run
-from marin.train.run_records import Reference, RunRecord, checkpoint_in_words, settings_of
+from marin.train.records.run_records import Reference, RunRecord, checkpoint_in_words, settings_of
 
 _SHAPE = ("family", "width", "layers", "heads", "head_size", "context", "window", "rope_theta")
 _PARTS = ("attention", "feed_forward", "router")

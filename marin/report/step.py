@@ -21,7 +21,7 @@ from marin.scaling import read_forecast
 from marin.scaling.results import error_text
 from marin.scaling.scores.outcomes import final_scores
 from marin.train import read_run
-from marin.train.run_records import RunRecord
+from marin.train.records.run_records import RunRecord
 
 PAGE_FILE = "report.html"
 JSON_FILE = "report.json"

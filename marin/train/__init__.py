@@ -4,12 +4,12 @@ from marin.model.optimizers.schedules import WSD, Cosine, Linear
 from marin.train.averages import average
 from marin.train.cards import Card, card_named
 from marin.train.config import BatchRamp, Checkpoints, Operation, RunSpec, Tracking
-from marin.train.history import Evaluation, Join, Metric, Run, Speed
 from marin.train.models import checkpoint
 from marin.train.open_models import OpenModel, open_model
 from marin.train.preflight import check_fit, preflight
+from marin.train.records.history import Evaluation, Join, Metric, Run, Speed
+from marin.train.records.runs import read_run, read_runs
 from marin.train.rehearsal.action import rehearse
-from marin.train.runs import read_run, read_runs
 from marin.train.steps import cooldown, fork, midtrain, pretrain, train
 
 __all__ = [

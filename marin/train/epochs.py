@@ -5,7 +5,7 @@ from marin.basics.stored import write_stored
 from marin.data.mixing.epochs import Epochs, Reading
 from marin.data.mixing.mixture import EPOCHS
 from marin.train.config import TrainConfig, trained_legs
-from marin.train.history import read_history
+from marin.train.records.history import read_history
 
 
 def require_within_cap(config: TrainConfig) -> None:

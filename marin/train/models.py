@@ -12,7 +12,7 @@ from marin.model import LevanterModel
 from marin.model.levanter.declared import AnyModel
 from marin.train.config import Operation, TrainConfig
 from marin.train.open_models import FetchConfig, OpenModel, fetched_by, model_differences
-from marin.train.run_records import checkpoint_in_words, checkpoint_name
+from marin.train.records.run_records import checkpoint_in_words, checkpoint_name
 
 type ModelLike = ExecutorStep | Input | OpenModel
 

@@ -33,7 +33,7 @@ from marin.model.config import check_overrides
 from marin.model.levanter.declared import AnyModel
 from marin.model.levanter.questions import ask
 from marin.model.safetensors_files import CONFIG_FILE, INDEX_FILE, OWN_LAYOUT, SINGLE_FILE, shard_names
-from marin.train.run_records import model_from
+from marin.train.records.run_records import model_from
 
 if TYPE_CHECKING:
     from upath import UPath

@@ -13,7 +13,7 @@ from marin.executor import Findings, Selection
 from marin.executor.driver.driver import Settings
 from marin.executor.planning.node import Node
 from marin.train.config import TrainConfig, count_microbatches
-from marin.train.run_records import checkpoint_steps
+from marin.train.records.run_records import checkpoint_steps
 from marin.train.tuning.spec import method_of
 
 if TYPE_CHECKING:

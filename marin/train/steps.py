@@ -35,7 +35,7 @@ def run_training(config: TrainConfig, ctx: Context) -> None:
     rebuilt = ctx.must_reproduce  # a finished run stays as it was, also one from before the check and the record
     if ctx.rank == 0 and rebuilt is None:
         require_within_cap(config)
-    from marin.train.loop import train_stretch
+    from marin.train.core.loop import train_stretch
 
     train_stretch(config, ctx)
     if ctx.rank == 0 and (rebuilt is None or EPOCHS in rebuilt):

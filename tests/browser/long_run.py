@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin import ExecutorStep
-from marin.train.history import Evaluation, Metric, Run, Speed, write_history
+from marin.train.records.history import Evaluation, Metric, Run, Speed, write_history
 
 BATCH_TOKENS, PARAMS = 4096, 10**6
 TOKENS_PER_SECOND = 2 * BATCH_TOKENS

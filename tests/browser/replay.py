@@ -13,9 +13,9 @@ from pathlib import Path
 from marin import ExecutorStep, Preempted, executor_main
 from marin.scaling.steps import FORECAST_FILE
 from marin.train import read_run
-from marin.train.history import write_history
-from marin.train.run_records import checkpoint_name
-from marin.train.runs import WANDB_FILE, write_live
+from marin.train.records.history import write_history
+from marin.train.records.run_records import checkpoint_name
+from marin.train.records.runs import WANDB_FILE, write_live
 
 RESTART_STEP = 20
 WANDB_URL = "https://wandb.example/team/marin/runs/abc"

@@ -12,7 +12,7 @@ import pytest
 from data_browser import store
 from marin import ExecutorStep
 from marin.train import Run
-from marin.train.history import Evaluation, Metric, write_history
+from marin.train.records.history import Evaluation, Metric, write_history
 from tests.browser.outputs import launch, stored, writing
 from tests.browser.serving import serving
 

@@ -12,8 +12,8 @@ from data_browser import curves
 from marin import ExecutorStep, run_steps
 from marin.cli import main
 from marin.train import read_run
-from marin.train.columns import MetricColumns, read_columns
-from marin.train.history import Metric, Run, read_history, write_history
+from marin.train.records.columns import MetricColumns, read_columns
+from marin.train.records.history import Metric, Run, read_history, write_history
 from tests.browser.dashboard import LOSS, drag, lines, painted, peak, place, titles
 from tests.browser.long_run import BATCH_TOKENS, PARAMS, SPIKE_LOSS, made_up
 from tests.browser.outputs import HOSTILE, launch, writing

@@ -9,8 +9,8 @@ from marin.scaling import Target, fit, read_forecast
 from marin.scaling import forecast as forecast_step
 from marin.scaling.forecaster import predict
 from marin.train import pretrain, read_run
-from marin.train.history import write_history
-from marin.train.runs import write_live
+from marin.train.records.history import write_history
+from marin.train.records.runs import write_live
 from tests.scaling.ladders import HERO, fixed_ratio, hero_curve, history, recorded, save, scaled
 
 

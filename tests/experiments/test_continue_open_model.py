@@ -8,7 +8,7 @@ import pytest
 from marin import run_steps
 from marin.data.stored.token_cache import read_token_documents
 from marin.train import checkpoint, fork, read_run
-from marin.train.scoring import Windows
+from marin.train.core.scoring import Windows
 from tests.experiments.voyage import EXPERIMENTS, Voyage
 from tests.model.open_folders import cross_entropy, packed_logits, random_tensors, write_model
 

@@ -18,7 +18,7 @@ from marin.model.part_checks import check_parts
 from marin.model.part_layers import RunningLayer
 from marin.model.transformer import Transformer
 from marin.train import Operation
-from marin.train.devices import model_mesh
+from marin.train.core.devices import model_mesh
 from tests.model.toys import Mixing, Pooling, jit, scrambled, toy_batch, toy_shape
 
 pytestmark = pytest.mark.slow

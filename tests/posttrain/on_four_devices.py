@@ -15,10 +15,10 @@ from marin.posttrain.dpo import DirectPreference  # noqa: E402
 from marin.posttrain.packing import laid_out  # noqa: E402
 from marin.posttrain.sft import Supervised  # noqa: E402
 from marin.train import Operation  # noqa: E402
-from marin.train.trainer import updates  # noqa: E402
+from marin.train.core.trainer import updates  # noqa: E402
+from marin.train.core.update import fresh_state  # noqa: E402
 from marin.train.tuning.objective import on_devices  # noqa: E402
 from marin.train.tuning.spec import TuneSpec  # noqa: E402
-from marin.train.update import fresh_state  # noqa: E402
 
 SHAPE = recipe_shape(16, vocab_size=50, layers=1, head_size=8, experts=4, experts_per_token=2, context=16, gate_rank=4)
 RNG = np.random.default_rng(0)

@@ -18,7 +18,7 @@ from marin.executor import Store
 from marin.posttrain import Chats, Preferences, dpo, sft
 from marin.posttrain.tracing import trace_rows
 from marin.train import open_model, read_run
-from marin.train.runs import training_record
+from marin.train.records.runs import training_record
 from tests.data.tokens.chat_tokenizers import turns
 from tests.train.tiny import UNTRACKED
 

@@ -1,7 +1,7 @@
 from marin.posttrain import Rollout
 from marin.report.reissue import reissued
 from marin.report.stage_page import stage_page
-from marin.train.history import Metric, Run
+from marin.train.records.history import Metric, Run
 
 
 def test_rollouts_are_quoted_only_on_request():

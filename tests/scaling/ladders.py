@@ -8,7 +8,7 @@ from marin.scaling import Target
 from marin.scaling.curves import CHECKPOINTS, Curve, Point
 from marin.scaling.ladder_table import write_table
 from marin.train import Evaluation, Join, Metric, Run
-from marin.train.history import write_history
+from marin.train.records.history import write_history
 
 SIZES = (5e7, 1.5e8, 4e8, 1e9)
 HERO = Target(params=1e10, tokens=2e11, flops=1.2e22)

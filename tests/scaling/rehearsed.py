@@ -7,8 +7,8 @@ from marin import ExecutorStep
 from marin.data import Mixture
 from marin.scaling import Design, Size, Target
 from marin.train import Evaluation, Metric, Run, midtrain, pretrain
-from marin.train.history import write_history
-from marin.train.run_records import checkpoint_name
+from marin.train.records.history import write_history
+from marin.train.records.run_records import checkpoint_name
 from tests.scaling.ladders import true_loss
 
 DIVERGES_ABOVE = 0.5  # a learning rate

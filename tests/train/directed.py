@@ -98,7 +98,7 @@ def train_with_stops(config, ctx):
 
 
 def train_until_it_diverges(config, ctx):
-    from marin.train import loop
+    from marin.train.core import loop
 
     updates = loop.updates
 

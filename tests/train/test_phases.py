@@ -33,7 +33,7 @@ from marin.train import (
 )
 from marin.train.config import sequences_of
 from marin.train.monitoring.monitor import Monitor
-from marin.train.runs import training_record
+from marin.train.records.runs import training_record
 from tests.model.open_folders import random_tensors, write_model
 
 slow = pytest.mark.slow

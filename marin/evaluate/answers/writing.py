@@ -26,7 +26,7 @@ from marin.generate.requests import Completion, Request
 from marin.generate.sampler import Sampler
 from marin.generate.text_model import TextModel
 from marin.train.config import SLOW_SECONDS
-from marin.train.devices import join_ranks
+from marin.train.core.devices import join_ranks
 
 ANSWERS_PER_PART = 4096  # the most that a retry writes again
 # A prompt loses its start if it leaves the answer less than `max_tokens`, and less than this share of the context.

@@ -28,7 +28,7 @@ from marin.model.levanter.declared import AnyModel
 from marin.model.safetensors_files import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, shard_names
 from marin.train.models import at_context
 from marin.train.open_models import described
-from marin.train.run_records import RunRecord, model_from
+from marin.train.records.run_records import RunRecord, model_from
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

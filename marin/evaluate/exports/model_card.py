@@ -29,7 +29,7 @@ from marin.scaling.results import Forecast, error_text, forecast_error
 from marin.scaling.verdict import judge_run
 from marin.train import Run
 from marin.train.config import trained_legs
-from marin.train.run_records import RecordedLeg, Reference, RunRecord, checkpoint_in_words, own_parts
+from marin.train.records.run_records import RecordedLeg, Reference, RunRecord, checkpoint_in_words, own_parts
 from marin.train.tuning.lineage import Stage, stages_before
 from marin.train.tuning.spec import TITLES
 

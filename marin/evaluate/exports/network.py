@@ -11,7 +11,7 @@ from marin.model.network import Network
 from marin.model.sharding import build_mesh
 from marin.overrides.tensorstore import follow_emulator
 from marin.train.checkpoints.state import load_model
-from marin.train.devices import cache_compilations, memory_limit
+from marin.train.core.devices import cache_compilations, memory_limit
 
 
 def load_here(model: AnyModel, folder: UPath) -> tuple[Network, Mesh]:

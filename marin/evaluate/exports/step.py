@@ -19,8 +19,8 @@ from marin.executor.upkeep.catalog import find
 from marin.model import LevanterModel
 from marin.model.safetensors_files import OWN_LAYOUT
 from marin.train.models import ModelLike, model_of
-from marin.train.run_records import RunRecord, model_from, own_parts
-from marin.train.runs import run_name
+from marin.train.records.run_records import RunRecord, model_from, own_parts
+from marin.train.records.runs import run_name
 
 if TYPE_CHECKING:
     from marin.train.weights.layout import Tensor
@@ -93,7 +93,7 @@ def _lacks_definition(stored: StoredResult) -> bool:
 def write_export(config: ExportConfig, ctx: Context) -> None:
     from marin.evaluate.exports.model_card import Loader, card_without_run, model_card
     from marin.evaluate.exports.tuned_card import tuned_card
-    from marin.train.history import read_history
+    from marin.train.records.history import read_history
     from marin.train.tuning.lineage import stages_before
     from marin.train.weights.folder import write_description, write_weights
     from marin.train.weights.stored import StoredWeights, arrays_of, model_arrays

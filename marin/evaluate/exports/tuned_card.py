@@ -19,7 +19,7 @@ from marin.evaluate.exports.model_card import (
 )
 from marin.evaluate.scores import Scores
 from marin.train import Run
-from marin.train.run_records import FEED, RunRecord
+from marin.train.records.run_records import FEED, RunRecord
 from marin.train.tuning.lineage import Stage, stages_before
 from marin.train.tuning.spec import DATA_FILE, NOT_HELD_OUT, TITLES
 

@@ -14,7 +14,7 @@ _ABSENT = object()
 
 def config_differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
     """One line for each field in which two encoded configs differ."""
-    if _has_fields(old) and _has_fields(new) and old.get("$class") == new.get("$class"):
+    if has_fields(old) and has_fields(new) and old.get("$class") == new.get("$class"):
         for name in {**new, **old}:
             yield from config_differences(old.get(name, _ABSENT), new.get(name, _ABSENT), child_path(path, name))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -26,11 +26,11 @@ def config_differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
 
 def flatten(tree: Any, path: str = "") -> Iterator[tuple[str, str]]:
     """Each field's path and its value as text."""
-    if _has_fields(tree) and tree.keys() - {"$class"}:
+    if has_fields(tree) and tree.keys() - {"$class"}:
         for name, value in tree.items():
             if name != "$class":
                 yield from flatten(value, child_path(path, name))
-    elif isinstance(tree, list) and any(map(_has_fields, tree)):
+    elif isinstance(tree, list) and any(map(has_fields, tree)):
         for index, item in enumerate(tree):
             yield from flatten(item, f"{path}[{index}]")
     else:
@@ -54,7 +54,7 @@ def render(tree: Any) -> str:
             return f"{name} ({render(value)})"
         case {"$seconds": seconds}:
             return f"{seconds} s"
-        case dict() if not _has_fields(tree):
+        case dict() if not has_fields(tree):
             return str(next(iter(tree.values())))
         case dict():
             return "{" + ", ".join(f"{key}: {render(value)}" for key, value in tree.items()) + "}"
@@ -65,7 +65,7 @@ def render(tree: Any) -> str:
     return "(not set)" if tree is _ABSENT else repr(tree)
 
 
-def _has_fields(tree: Any) -> bool:
+def has_fields(tree: Any) -> bool:
     return isinstance(tree, dict) and ("$class" in tree or not any(key.startswith("$") for key in tree))
 
 

@@ -33,10 +33,10 @@ from marin.posttrain.reinforcement.policy import advantages
 from marin.posttrain.reinforcement.rewards import Match, Reward
 from marin.posttrain.reinforcement.rollouts import ROLLOUTS_FILE, Rollout, rollout_lines
 from marin.train.config import SLOW_SECONDS, TrainConfig, shuffle_seed
-from marin.train.trainer import BatchSource, Feed, Figures
+from marin.train.core.trainer import BatchSource, Feed, Figures
+from marin.train.core.update import Batch, TrainState
 from marin.train.tuning.objective import PADDING, on_devices
 from marin.train.tuning.spec import DATA_FILE, NOT_HELD_OUT, TuneConfig, TuneSpec
-from marin.train.update import Batch, TrainState
 
 FAILED_FILE = "failed_rollout.json"  # in the attempt's logs. Ranks after the first put their number before it
 _KEEPING_UPDATES = 20  # about so many keep rollouts, at even intervals, and the first and the last always do

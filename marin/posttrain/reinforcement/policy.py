@@ -12,8 +12,8 @@ from jax import Array
 from marin.model.balancing import Totals
 from marin.model.network import Network
 from marin.model.sharding import BATCH, place, rows_over
+from marin.train.core.update import Batch
 from marin.train.tuning.objective import TuningObjective
-from marin.train.update import Batch
 
 _LEAST_SPREAD = 1e-6  # as a share of a group's largest reward. Below it, differences are taken for rounding
 _MOST_LOG_RATIO = 20.0  # keeps the estimate of the divergence, and its gradient, finite

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from marin.errors import MarinError
 from marin.executor.upkeep.named import Prefix, Result, result_file
-from marin.train.run_records import FEED
+from marin.train.records.run_records import FEED
 
 ROLLOUTS_FILE = "rollouts.jsonl"
 

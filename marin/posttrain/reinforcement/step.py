@@ -52,7 +52,7 @@ class GroupRelative(Method):
         """How many rollouts each device writes at once."""
         return max(1, min(run.batch // devices, _CACHED_TOKENS // run.model.context))
 
-    def held_bytes(self, run: TuneSpec, weights_bytes: int) -> int:
+    def held_bytes(self, run: TuneSpec) -> int:
         """The sampler's cache and logits. Its copy of the weights fits where an update has its gradients."""
         shape = run.model
         if isinstance(shape, ModelConfig):

@@ -12,7 +12,7 @@ from marin.executor.store.entry import Attempt
 from marin.scaling.curves import Curve
 from marin.scaling.results import Estimate, Forecast, TaskEstimate, error_text, forecast_error
 from marin.scaling.tables import simplified
-from marin.train.run_records import checkpoint_name, checkpoint_steps
+from marin.train.records.run_records import checkpoint_name, checkpoint_steps
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from marin.basics.outages import outage_seconds, working_clock
 from marin.executor.store.storage import storage_for
 from marin.overrides.levanter import shards_to_write
 from marin.overrides.tensorstore import kvstore_of
-from marin.train.background import pauses
 from marin.train.config import SLOW_SECONDS
+from marin.train.core.background import pauses
 
 _WHOLE = "whole"  # an empty file that marks a share as written
 _DATA_FILE_BYTES = 2**30  # a rank uploads files of about this size side by side, and repeats one that fails

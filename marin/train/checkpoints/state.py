@@ -25,13 +25,13 @@ from marin.model import Kernels
 from marin.model.levanter.declared import AnyModel
 from marin.model.levanter.hf_weights import load_open_weights
 from marin.model.network import Network, create_network
-from marin.train.background import Backlog, Errand, pauses
 from marin.train.checkpoints.arrays import Share, copy_to_host, write_arrays
 from marin.train.config import SLOW_SECONDS, RunSpec, TrainConfig
-from marin.train.devices import on_any_rank
-from marin.train.history import Run, write_history
-from marin.train.run_records import FEED, checkpoint_name, checkpoint_steps
-from marin.train.update import TrainState, fresh_state
+from marin.train.core.background import Backlog, Errand, pauses
+from marin.train.core.devices import on_any_rank
+from marin.train.core.update import TrainState, fresh_state
+from marin.train.records.history import Run, write_history
+from marin.train.records.run_records import FEED, checkpoint_name, checkpoint_steps
 from marin.train.weights.stored import StoredWeights, path_of
 
 _SECONDS_BETWEEN_LISTINGS = 10

@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager
 from types import TracebackType
 
 from marin import Context
-from marin.train.background import Errand
 from marin.train.config import SLOW_SECONDS, TrainConfig
-from marin.train.history import Run, Speed
+from marin.train.core.background import Errand
 from marin.train.monitoring.speed import profiled, timed, utilisation_of
 from marin.train.monitoring.tracking import WandbLog
-from marin.train.runs import write_live
+from marin.train.records.history import Run, Speed
+from marin.train.records.runs import write_live
 
 _SECONDS_BETWEEN_REPORTS = 2.0  # a bucket allows one rewrite of an object a second
 _SECONDS_BETWEEN_ROWS = 600  # of the history's speeds, which also get a row at each evaluation

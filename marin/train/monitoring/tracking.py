@@ -17,8 +17,8 @@ from typing import Any
 from marin import Context
 from marin.overrides.wandb import start_run
 from marin.train.config import BRANCHES, TrainConfig
-from marin.train.history import Evaluation, Run
-from marin.train.runs import WANDB_FILE, run_name
+from marin.train.records.history import Evaluation, Run
+from marin.train.records.runs import WANDB_FILE, run_name
 from marin.train.tuning.spec import method_of
 
 logger = logging.getLogger(__name__)

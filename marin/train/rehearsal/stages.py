@@ -26,21 +26,21 @@ from marin.executor.store.storage import storage_for
 from marin.executor.worker.worker import describe
 from marin.model.sharding import BATCH
 from marin.overrides.tensorstore import kvstore_of
-from marin.train.background import Backlog
 from marin.train.checkpoints.arrays import Share, copy_to_host, write_arrays
 from marin.train.checkpoints.state import load_state, new_state, wait_on_all_ranks, write_metadata
 from marin.train.config import RunSpec
-from marin.train.devices import join_ranks, model_mesh, on_any_rank
+from marin.train.core.background import Backlog
+from marin.train.core.devices import join_ranks, model_mesh, on_any_rank
+from marin.train.core.scoring import Windows, rows_per_call, total_nats
+from marin.train.core.trainer import updates
+from marin.train.core.update import Batch, TrainState, batch_layout, objective_of
 from marin.train.monitoring.monitor import PROFILE
 from marin.train.monitoring.speed import PROFILED_UPDATES, WARM_UP_UPDATES, card_in_use, profiled, timed, utilisation_of
 from marin.train.rehearsal.record import Check, Record
-from marin.train.scoring import Windows, rows_per_call, total_nats
 from marin.train.sizing.formula import fitted
 from marin.train.sizing.start import checked_once, ready_to_train, real_usable_bytes
-from marin.train.trainer import updates
 from marin.train.tuning.objective import scored
 from marin.train.tuning.spec import TuneSpec
-from marin.train.update import Batch, TrainState, batch_layout, objective_of
 
 _FEWEST_UPDATES, _MOST_UPDATES, _ENOUGH_SECONDS = 3, 50, 10.0  # of timing
 _CLIENT_SECONDS = 30

@@ -23,7 +23,7 @@ from marin.basics.user_cache import cache_folder, remember
 from marin.errors import MarinError
 from marin.model import ModelConfig
 from marin.train.config import RunSpec, count_microbatches
-from marin.train.devices import gpu_environment
+from marin.train.core.devices import gpu_environment
 from marin.train.sizing.formula import mesh_of
 from marin.train.sizing.programs import lower
 from marin.train.tuning.spec import method_of

@@ -21,7 +21,7 @@ from marin.model.sharding import build_mesh
 from marin.overrides.jax import pretend_to_run_on
 from marin.train.cards import Card, card_named
 from marin.train.config import Operation, RunSpec
-from marin.train.devices import gpu_environment
+from marin.train.core.devices import gpu_environment
 from marin.train.sizing.programs import lower
 
 # These skip the optimisation of each kernel's machine code, which takes half of the time and moves no buffer.

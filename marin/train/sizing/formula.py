@@ -17,7 +17,7 @@ from marin.model.memory import activation_bytes, evaluation_bytes, levanter_acti
 from marin.model.network import frozen
 from marin.model.sharding import EXPERT, abstract_mesh
 from marin.train.config import RunSpec, count_microbatches
-from marin.train.scoring import TOKENS_PER_DEVICE
+from marin.train.core.scoring import TOKENS_PER_DEVICE
 from marin.train.sizing.programs import shapes_on, state_shapes
 from marin.train.tuning.spec import TuneSpec
 
@@ -84,7 +84,7 @@ def footprint(run: RunSpec) -> Footprint:
         checkpoint=sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)),
         expert_shards=mesh.shape[EXPERT],
         reference=_bytes_on_one_device(shapes_on(mesh, frozen, state.model)) if has_reference else 0,
-        held=run.method.held_bytes(run, weights) if isinstance(run, TuneSpec) else 0,
+        held=run.method.held_bytes(run) if isinstance(run, TuneSpec) else 0,
     )
 
 

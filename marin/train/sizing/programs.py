@@ -12,10 +12,10 @@ from jax.stages import Lowered
 
 from marin.model.sharding import BATCH, rows_over
 from marin.train.config import RunSpec
-from marin.train.scoring import evaluation_losses, rows_per_device
+from marin.train.core.scoring import evaluation_losses, rows_per_device
+from marin.train.core.update import TrainState, batch_layout, fresh_state, objective_of, update, update_settings
 from marin.train.tuning.objective import SCORED, scoring
 from marin.train.tuning.spec import method_of
-from marin.train.update import TrainState, batch_layout, fresh_state, objective_of, update, update_settings
 
 
 def state_shapes(run: RunSpec, mesh: Mesh | AbstractMesh) -> TrainState:

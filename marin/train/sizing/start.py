@@ -16,7 +16,7 @@ from marin.model import Kernels
 from marin.model.kernels.checks import KernelCheck, check_kernels, with_plain
 from marin.model.levanter.declared import AnyModel
 from marin.train.config import RunSpec
-from marin.train.devices import memory_limit, on_any_rank
+from marin.train.core.devices import memory_limit, on_any_rank
 from marin.train.sizing.formula import changed, fitted, footprint
 
 

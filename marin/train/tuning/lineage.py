@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from marin.executor import Store
 from marin.executor.store.entry import Attempt
-from marin.train.run_records import RunRecord, checkpoint_steps
+from marin.train.records.run_records import RunRecord, checkpoint_steps
 
 # The fields by which a run, a grown model, an export and an average name the models that they are made from.
 _MADE_FROM = re.compile(r"start|own_weights|weights|checkpoint|members\[\d+\]")

@@ -17,8 +17,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from marin.model.balancing import Routing, Totals
 from marin.model.network import Network
 from marin.model.sharding import BATCH, place
-from marin.train.scoring import rows_per_device
-from marin.train.update import Batch, BatchObjective
+from marin.train.core.scoring import rows_per_device
+from marin.train.core.update import Batch, BatchObjective
 
 PADDING = -1
 SCORED = ("tokens", "segments", "trained")  # the arrays that every batch has

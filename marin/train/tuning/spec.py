@@ -36,7 +36,7 @@ class Method:
         """The `BatchObjective`. `reference` is None unless `has_reference`."""
         raise NotImplementedError
 
-    def held_bytes(self, run: TuneSpec, weights_bytes: int) -> int:
+    def held_bytes(self, run: TuneSpec) -> int:
         """What making the batches keeps on each device, besides the run's state and the reference."""
         return 0
 

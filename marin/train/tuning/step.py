@@ -109,7 +109,7 @@ def _eval_tokens(shape: AnyModel, trained: int) -> int:
 
 def run_tuning(config: TuneConfig, ctx: Context) -> None:
     ctx.allow(SLOW_SECONDS)
-    from marin.train.loop import train_stretch
+    from marin.train.core.loop import train_stretch
 
     if longest := config.lessons.longest():
         config = dataclasses.replace(config, model=narrowed(config.model, longest))

@@ -23,7 +23,7 @@ from marin.executor.config.encoding import encode_config
 from marin.executor.upkeep.catalog import find
 from marin.model import AdamW, Part, Weight, recipe_shape
 from marin.train import checkpoint, fork, midtrain, open_model, pretrain, read_run
-from marin.train.run_records import model_from
+from marin.train.records.run_records import model_from
 from marin.train.weights.layout import own_tensors
 from marin.train.weights.shards import write_shard
 from marin.train.weights.stored import StoredWeights, model_arrays
@@ -36,7 +36,7 @@ def checkpoint_logits(home, run, ids):
     import jax
 
     from marin.train.checkpoints.state import load_model
-    from marin.train.devices import model_mesh
+    from marin.train.core.devices import model_mesh
 
     config, tokens = run.config, np.array([ids], np.int32)
     with model_mesh(config.model, config.operation) as mesh:

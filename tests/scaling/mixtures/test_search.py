@@ -29,7 +29,7 @@ def launch(tiny, *steps):
 
 @pytest.mark.slow
 def test_a_larger_swarm_trains_only_its_new_proxy_and_compiles_nothing(tiny):
-    from marin.train.update import update
+    from marin.train.core.update import update
 
     small = search(tiny, "swarm", objective={"code": 1})
     launch(tiny, small.proxies[0])

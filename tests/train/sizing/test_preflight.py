@@ -92,7 +92,7 @@ def test_a_model_that_does_not_fit_or_divide_fails_with_the_remedy(tiny, without
 
 
 def test_a_run_with_part_of_a_gpu_gets_that_part_of_its_memory(tiny, without_lowering, monkeypatch):
-    from marin.train.devices import gpu_environment
+    from marin.train.core.devices import gpu_environment
 
     monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
     run = on_gpus(tiny, tiny.spec.model, 8, gpu=0.5)

@@ -9,8 +9,8 @@ from marin.model import OptimizerConfig, recipe_shape
 from marin.model.balancing import Totals
 from marin.model.sharding import BATCH, build_mesh
 from marin.train import Operation, RunSpec
-from marin.train.trainer import updates
-from marin.train.update import BatchObjective, fresh_state
+from marin.train.core.trainer import updates
+from marin.train.core.update import BatchObjective, fresh_state
 
 pytestmark = pytest.mark.slow
 

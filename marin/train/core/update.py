@@ -20,7 +20,7 @@ from marin.model.network import Network, create_network, frozen
 from marin.model.optimizers.run_optimizer import RunOptimizer
 from marin.model.sharding import BATCH
 from marin.train.config import RunSpec, count_microbatches
-from marin.train.lanes import meanwhile, on_host, on_lanes
+from marin.train.core.lanes import meanwhile, on_host, on_lanes
 from marin.train.tuning.spec import method_of
 
 type Batch = Mapping[str, Array]  # the first axis of every array is the batch's rows, split over all devices

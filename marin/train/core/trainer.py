@@ -14,9 +14,9 @@ from marin.model.network import Network
 from marin.model.sharding import BATCH
 from marin.overrides.levanter import close_loader
 from marin.train.config import RunSpec, TrainConfig
-from marin.train.lanes import training_lanes
-from marin.train.own_code import forget_old_code
-from marin.train.update import (
+from marin.train.core.lanes import training_lanes
+from marin.train.core.own_code import forget_old_code
+from marin.train.core.update import (
     NEXT_TOKEN,
     Batch,
     BatchObjective,

@@ -18,7 +18,7 @@ from marin.data import Mixture
 from marin.errors import MarinError
 from marin.executor import Store
 from marin.executor.config.annotations import fields_of
-from marin.executor.config.differences import render
+from marin.executor.config.differences import has_fields, render
 from marin.executor.config.encoding import child_path, encode_config
 from marin.executor.store.entry import Attempt, Entry
 from marin.executor.store.records import PartRecord, Start
@@ -283,7 +283,7 @@ def _completed(tree: Any) -> Any:
 def _flattened(tree: Any, path: str, inputs: Mapping[str, dict]) -> Iterator[tuple[str, Any]]:
     if path in inputs:
         yield path, _origin(inputs[path])
-    elif isinstance(tree, dict) and ("$class" in tree or not any(key.startswith("$") for key in tree)):
+    elif has_fields(tree):
         for name, value in _completed(tree).items():
             yield from [(path, value)] if name == "$class" else _flattened(value, child_path(path, name), inputs)
     else:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from marin.train.history import METRICS_FILE, Metric, Run, read_history, read_speeds
+from marin.train.records.history import METRICS_FILE, Metric, Run, read_history, read_speeds
 
 if TYPE_CHECKING:
     from upath import UPath

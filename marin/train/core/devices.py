@@ -24,8 +24,8 @@ from marin.model.sharding import build_mesh
 from marin.overrides.jax import has_started
 from marin.overrides.tensorstore import follow_emulator
 from marin.train.config import SLOW_SECONDS, Operation
-from marin.train.lanes import devices_for
-from marin.train.own_code import admit_parts
+from marin.train.core.lanes import devices_for
+from marin.train.core.own_code import admit_parts
 
 # How XLA's and tensorstore's errors begin when a card, a link, another rank or the bucket has failed.
 _PASSING_FAULTS = ("UNKNOWN:", "INTERNAL:", "UNAVAILABLE:", "ABORTED:", "CANCELLED:", "DEADLINE_EXCEEDED:")

@@ -26,15 +26,15 @@ from marin.train.checkpoints.state import (
     write_feed_files,
 )
 from marin.train.config import SLOW_SECONDS, TrainConfig
-from marin.train.devices import join_ranks, model_mesh, on_any_rank
-from marin.train.history import Evaluation, Join, Metric, Run, read_history, write_history
+from marin.train.core.devices import join_ranks, model_mesh, on_any_rank
+from marin.train.core.text_feed import TextFeed
+from marin.train.core.trainer import Feed, updates
+from marin.train.core.update import TrainState, objective_of
 from marin.train.monitoring.monitor import Monitor
 from marin.train.monitoring.tracking import choose_tracking_id
-from marin.train.run_records import FEED, checkpoint_name, checkpoint_steps
+from marin.train.records.history import Evaluation, Join, Metric, Run, read_history, write_history
+from marin.train.records.run_records import FEED, checkpoint_name, checkpoint_steps
 from marin.train.sizing.start import ready_to_train
-from marin.train.text_feed import TextFeed
-from marin.train.trainer import Feed, updates
-from marin.train.update import TrainState, objective_of
 
 
 class _DivergedError(MarinError):

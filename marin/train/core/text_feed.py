@@ -11,9 +11,9 @@ from marin.data.mixing.dataset import open_training_data
 from marin.data.stored.token_cache import read_token_documents
 from marin.model.network import Network
 from marin.train.config import TrainConfig, sequences_of, shuffle_seed
-from marin.train.lanes import meanwhile, on_host, scoring_lanes
-from marin.train.scoring import TOKENS_PER_DEVICE, Windows, total_nats
-from marin.train.trainer import BatchSource, Feed, Figures, batches_of
+from marin.train.core.lanes import meanwhile, on_host, scoring_lanes
+from marin.train.core.scoring import TOKENS_PER_DEVICE, Windows, total_nats
+from marin.train.core.trainer import BatchSource, Feed, Figures, batches_of
 
 
 class TextFeed(Feed):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from marin.data.stored.token_cache import TokenDocuments
 from marin.model.network import Network
 from marin.model.sharding import BATCH, place, rows_over
-from marin.train.lanes import on_lanes, scoring_lanes
+from marin.train.core.lanes import on_lanes, scoring_lanes
 
 type Ids = NDArray[np.int32]  # [row, position]
 

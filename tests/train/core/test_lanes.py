@@ -11,11 +11,12 @@ from marin import Resources
 from marin.model import OptimizerConfig
 from marin.model.sharding import BATCH, build_mesh
 from marin.overrides.jax import new_cpu_device
-from marin.train import Operation, RunSpec, lanes
+from marin.train import Operation, RunSpec
 from marin.train.checkpoints.state import new_state
-from marin.train.devices import model_mesh
-from marin.train.scoring import Windows, total_nats
-from marin.train.trainer import updates
+from marin.train.core import lanes
+from marin.train.core.devices import model_mesh
+from marin.train.core.scoring import Windows, total_nats
+from marin.train.core.trainer import updates
 from tests.model.toys import SecondToken, Tilted, toy_shape
 
 RUN = RunSpec(

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_only_a_fault_of_the_machines_restarts_a_run(message, gpus, restarts):
-    from marin.train.devices import join_ranks
+    from marin.train.core.devices import join_ranks
 
     joined = join_ranks(Operation(resources=Resources(gpu=gpus)), SimpleNamespace(world_size=1))
     with pytest.raises(Lost if restarts else ValueError, match=message), joined:
@@ -31,14 +31,14 @@ def test_a_hung_save_and_an_outage_may_pass_but_a_refusal_does_not():
     from gcsfs.retry import HttpError
     from jax.experimental.array_serialization.serialization import BarrierTimeoutError
 
-    from marin.train.devices import is_passing_fault
+    from marin.train.core.devices import is_passing_fault
 
     errors = [BarrierTimeoutError(), HttpError({"code": 503}), HttpError({"code": 403})]
     assert [is_passing_fault(error) for error in errors] == [True, True, False]
 
 
 def test_a_rack_gets_the_marin_teams_allocator_and_share_and_the_users_flags_come_last(monkeypatch):
-    from marin.train.devices import gpu_environment
+    from marin.train.core.devices import gpu_environment
 
     monkeypatch.setenv("XLA_FLAGS", "--mine")
     for name in ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_ALLOCATOR"):
@@ -53,7 +53,7 @@ def test_a_rack_gets_the_marin_teams_allocator_and_share_and_the_users_flags_com
 def test_jax_accepts_the_settings_beside_the_users_share_under_its_newer_name(monkeypatch):
     from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
-    from marin.train.devices import gpu_environment
+    from marin.train.core.devices import gpu_environment
 
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.6")
     monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
@@ -65,9 +65,9 @@ def test_jax_accepts_the_settings_beside_the_users_share_under_its_newer_name(mo
 def test_a_step_on_gpus_keeps_the_cpu_back_end_for_its_batches_and_checkpoints(monkeypatch):
     import jax
 
-    from marin.train.devices import join_ranks
+    from marin.train.core.devices import join_ranks
 
-    monkeypatch.setattr("marin.train.devices.gpu_environment", lambda operation: {})
+    monkeypatch.setattr("marin.train.core.devices.gpu_environment", lambda operation: {})
     jax.devices()  # JAX has then started, and does not look for the card
     before = jax.config.jax_platforms
     jax.config.update("jax_platforms", "cuda")
@@ -81,7 +81,7 @@ def test_a_step_on_gpus_keeps_the_cpu_back_end_for_its_batches_and_checkpoints(m
 def test_a_step_warns_once_if_jax_opened_the_card_before_it_was_configured(monkeypatch):
     import jax
 
-    from marin.train.devices import join_ranks
+    from marin.train.core.devices import join_ranks
 
     jax.devices()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

@@ -1,6 +1,6 @@
 import threading
 
-from marin.train.background import Errand
+from marin.train.core.background import Errand
 
 
 def test_an_outage_neither_blocks_nor_fails_the_caller(caplog):

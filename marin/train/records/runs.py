@@ -18,8 +18,8 @@ from marin.executor.step import KEY, check_name
 from marin.executor.store import records
 from marin.executor.store.storage import storage_for
 from marin.executor.upkeep import catalog
-from marin.train.history import Run, Speed, read_history, run_from, stored_row, summary_of
-from marin.train.run_records import Reference, RunRecord, checkpoint_name, checkpoint_steps, settings_of
+from marin.train.records.history import Run, Speed, read_history, run_from, stored_row, summary_of
+from marin.train.records.run_records import Reference, RunRecord, checkpoint_name, checkpoint_steps, settings_of
 
 if TYPE_CHECKING:
     from upath import UPath
