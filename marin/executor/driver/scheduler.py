@@ -26,6 +26,20 @@ from marin.executor.worker.retries import MAX_FRUITLESS, why_not_retry
 from marin.executor.worker.worker import close_interrupted
 
 
+def _turns(nodes: list[Node]) -> dict[Node, tuple[float, int]]:
+    """Which of the ready steps goes first: mostly that which is first in the plan, whose position each turn ends with.
+
+    On CPUs, though, the steps that state the most FLOPs go first, and those that continue them, so that no long step is
+    left to run alone at the end. On GPUs the plan's order stands, in which a small run finds a fault most cheaply.
+    """
+    flops: dict[Node, float] = {}
+    for node in nodes:
+        stated = node.step.facts.get("flops")
+        if isinstance(stated, int | float) and not node.step.resources.gpu:
+            flops[node] = max([stated, *(flops.get(earlier, 0) for earlier in node.producers.values())])
+    return {node: (-flops.get(node, 0), position) for position, node in enumerate(nodes)}
+
+
 class Scheduler:
     """Starts each step when its inputs are ready, retries it, and watches the steps that another driver runs."""
 
@@ -38,8 +52,8 @@ class Scheduler:
         self._poll_seconds = 0.2 if is_local(plan.store.prefix) else 1.0
         self._to_review = deque(node for node in plan.nodes if node.state != "cached")
         self._blockers: dict[Node, set[Node]] = {}
-        self._ready: dict[Resources, list[int]] = {}  # heaps of positions in the plan
-        self._positions = {node: position for position, node in enumerate(plan.nodes)}
+        self._ready: dict[Resources, list[tuple[float, int]]] = {}  # heaps of turns
+        self._turns = _turns(plan.nodes)
         self._queued: set[Node] = set()
         self._active: dict[tuple[str, str], Node] = {}  # by the name and key of each job
         self._jobs: dict[Node, Job] = {}
@@ -107,7 +121,7 @@ class Scheduler:
             self._blockers[node] = self._unmet_needs(node)
             if not self._blockers[node] and self._has_consent(node):
                 self._queued.add(node)
-                heapq.heappush(self._ready.setdefault(node.step.resources, []), self._positions[node])
+                heapq.heappush(self._ready.setdefault(node.step.resources, []), self._turns[node])
 
     def _unmet_needs(self, node: Node) -> set[Node]:
         if node.lookup.kept:
@@ -158,12 +172,12 @@ class Scheduler:
         return False
 
     def _submit_ready(self) -> None:
-        """Start the steps that are ready, in the plan's order, while the back end has room."""
+        """Start the steps that are ready, each in its turn, while the back end has room."""
         while self._ready:
             heads = [(heap[0], needs) for needs, heap in self._ready.items() if self._backend().has_room(needs)]
             if not heads:
                 return
-            index, needs = min(heads, key=lambda head: head[0])
+            (_, index), needs = min(heads, key=lambda head: head[0])
             heapq.heappop(self._ready[needs])
             if not self._ready[needs]:
                 del self._ready[needs]

@@ -28,14 +28,14 @@ _TINY_PARAMS = 1_000_000  # below this, compiling is a large part of a step, and
 _MOST_PARAMS = 8_000_000  # each lane has a copy of the weights and of their gradients
 _MOST_LANES = 8
 _FEWEST_TOKENS = 512  # in a lane's piece of a batch
-# These halve the time that a small model's update takes to compile, and it runs as fast.
-_QUICK_TO_COMPILE = {
+_XLA_OPTIONS = {
+    # These halve the time that a small model's update takes to compile, and it runs as fast.
     "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
     "xla_backend_extra_options": ("xla_cpu_disable_new_fusion_emitters", "xla_cpu_disable_loop_unrolling"),
+    # YNNPACK multiplies matrices faster than XLA does, but is slower at the sums around them, which it would also take.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
-# YNNPACK multiplies matrices faster than XLA does, but is slower at the sums around them, which it would also take.
-_ONLY_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 _threads_of: dict[jax.Device, int] = {}
 _compilers = ThreadPoolExecutor(2)
@@ -109,7 +109,6 @@ def _lanes(model: AnyModel, count: int) -> list[Mesh]:
 @functools.cache
 def _device(lane: int | None, threads: int) -> jax.Device:
     """The device of a lane, or with None that of a step's own mesh."""
-    is_lane = lane is not None
-    device = new_cpu_device(threads, _QUICK_TO_COMPILE | (_ONLY_MATMULS if is_lane else {}), asynchronous=is_lane)
+    device = new_cpu_device(threads, _XLA_OPTIONS, asynchronous=lane is not None)
     _threads_of[device] = threads
     return device
