@@ -163,3 +163,10 @@ def test_a_terminal_gets_live_progress(drivers, stage):
     stage.cue("go")
     driver.succeeds()
     assert b"\x1b[" in b"".join(shown)
+
+
+def test_a_file_that_a_script_leaves_open_is_written_at_its_exit(drivers):
+    before = "notes = open('notes.txt', 'w')\ndef note(): notes.write('kept')\nnote()"
+    script = drivers.script("[stage.step('slow', gated)]", before)
+    drivers.start(script, "--dry_run").succeeds()
+    assert (script.parent / "notes.txt").read_text() == "kept"
