@@ -11,6 +11,7 @@ from marin.data.spec import GROUPS, DataSpec
 from marin.errors import MarinError
 
 MAX_FILE_BYTES = 1_000_000
+_EXAMPLE = "A data file is YAML that you write to say where your text is, as `sources: {web: my_folder}`."
 
 
 def load_data_file(path: str | os.PathLike[str]) -> DataSpec:
@@ -20,7 +21,8 @@ def load_data_file(path: str | os.PathLike[str]) -> DataSpec:
         with file.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise MarinError(f"Cannot read the data file {file}: {getattr(error, 'strerror', error)}.") from None
+        reason = getattr(error, "strerror", error)
+        raise MarinError(f"Cannot read the data file {file}: {reason}. {_EXAMPLE}") from None
     if len(content) > MAX_FILE_BYTES:
         raise MarinError(
             f"{file}: a data file is at most 1 MB. It lists the corpus's files, as `sources: {{web: {{url: ...}}}}`."

@@ -130,7 +130,7 @@ def test_a_name_too_long_for_a_file_ends_in_a_message():
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(MarinError, match=r"Cannot read the data file .*absent\.yaml"):
+    with pytest.raises(MarinError, match=r"Cannot read the data file .*absent\.yaml.*`sources: "):
         load_data_file(tmp_path / "absent.yaml")
 
 
