@@ -2,10 +2,11 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import jax
 from jax._src import compiler, xla_bridge
@@ -20,13 +21,27 @@ def new_cpu_device(threads: int, options: dict[str, Any], *, asynchronous: bool 
 
     JAX's own CPU devices share one pool, whose size is fixed for the life of the process.
     """
-    with mock.patch.dict(os.environ, PJRT_NPROC=str(threads)), ThreadPoolExecutor(1) as starter:
+    with _variable("PJRT_NPROC", str(threads)), ThreadPoolExecutor(1) as starter:
         starter.submit(_wake_gently)  # the pool's threads inherit this from the one that starts them
         client = starter.submit(xla_client.make_cpu_client, asynchronous, num_devices=1).result()
     flags = os.environ.get("XLA_FLAGS", "")
     _own_options[client] = {name: value for name, value in options.items() if name not in flags}
     compiler.get_compile_options = _compile_options  # type: ignore[assignment]
     return client.devices()[0]
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    """Set one variable for a while. `mock.patch.dict` would empty the whole environment under the other threads."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def _wake_gently() -> None:
