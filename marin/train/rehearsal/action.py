@@ -177,14 +177,14 @@ def _checks_text(checks: list[Check]) -> str:
 
 
 def _steps_text(measured: list[tuple[ExecutorStep, Record]]) -> str:
-    rows = [["step", "tokens/s", "utilisation", "peak", "checkpoint", "days"]]
+    rows = [["step", "tokens/s", "utilisation", "peak", "checkpoint", "training"]]
     for step, record in measured:
         cells: list[tuple[float | None, Callable[[float], str]]] = [
             (record.tokens_per_second, quantity),
             (record.utilisation, "{:.1%}".format),
             (record.peak_bytes, byte_size),
             (record.checkpoint_seconds, duration),
-            (_figures(step, record)["days"], "{:.3g}".format),
+            (_figures(step, record)["days"], lambda days: duration(days * _DAY)),
         ]
         rows.append([step.name, *("-" if value is None else show(value) for value, show in cells)])
     return table(rows, right_aligned=range(1, len(rows[0])))
@@ -194,8 +194,8 @@ def _advice(measured: list[tuple[ExecutorStep, Record]]) -> str:
     days = sum(_figures(*each)["days"] for each in measured)
     step, record = max(measured, key=lambda each: each[0].facts["flops"])
     total = (
-        f"Every check passed. One after another, the updates of these steps take {days:.3g} days "
-        f"({duration(days * _DAY)}), without starts, evaluations and restarts."
+        f"Every check passed. One after another, the updates of these steps take {duration(days * _DAY)}, "
+        "without starts, evaluations and restarts."
     )
     if record.card is None or record.utilisation is None:
         return f"{total}\nPlans count days only for GPUs. There, a rehearsal gives the --card and --utilisation to use."
