@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from jax._src import compiler, xla_bridge
 from jaxlib import xla_client
 
 _own_options: dict[Any, dict[str, Any]] = {}  # by the client of each device that `new_cpu_device` has made
-_usual_options = compiler.get_compile_options
+_usual_options: Callable[..., Any] = compiler.get_compile_options
 
 
 def new_cpu_device(threads: int, options: dict[str, Any], *, asynchronous: bool = True) -> jax.Device:
@@ -26,7 +26,7 @@ def new_cpu_device(threads: int, options: dict[str, Any], *, asynchronous: bool 
         client = starter.submit(xla_client.make_cpu_client, asynchronous, num_devices=1).result()
     flags = os.environ.get("XLA_FLAGS", "")
     _own_options[client] = {name: value for name, value in options.items() if name not in flags}
-    compiler.get_compile_options = _compile_options  # type: ignore[assignment]
+    compiler.get_compile_options = _compile_options
     return client.devices()[0]
 
 
