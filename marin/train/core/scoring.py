@@ -78,16 +78,14 @@ def total_nats(model: Network, windows: Windows, most_tokens: float = math.inf) 
 
 def target_losses(model: Network, tokens: Ids, segments: Ids, targets: Ids) -> NDArray[np.float64]:
     """Each target's cross-entropy. Every rank gives the whole batch and gets the whole result."""
-    return next(losses_of_each(model, [(tokens, segments, targets)]))
+    return np.asarray(evaluation_losses(model, *map(_on_mesh, (tokens, segments, targets))), np.float64)
 
 
 def losses_of_each(model: Network, batches: Iterable[tuple[Ids, Ids, Ids]]) -> Iterator[NDArray[np.float64]]:
     """The `target_losses` of each batch. It may take a few batches ahead, to keep a CPU's cores busy."""
     if lanes := scoring_lanes(model.shape):
-        found = on_lanes(lanes, evaluation_losses, model, batches)
-    else:
-        found = (evaluation_losses(model, *map(_on_mesh, batch)) for batch in batches)
-    return (np.asarray(losses, np.float64) for losses in found)
+        return (losses.astype(np.float64) for losses in on_lanes(lanes, evaluation_losses, model, batches))
+    return (target_losses(model, *batch) for batch in batches)
 
 
 def first_guesses(model: Network, tokens: Ids, segments: Ids, targets: Ids) -> tuple[np.ndarray, np.ndarray]:
