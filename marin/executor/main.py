@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import atexit
 import contextlib
 import dataclasses
-import gc
 import json
 import os
 import shlex
@@ -54,7 +52,6 @@ def executor_main(
     It returns, after calling `summary`, only if all went well. Otherwise it exits: with 1 if a step failed, with 2 if
     it refused to run, and with 130 if it was interrupted. Given an `Action`, it performs that and always exits.
     """
-    atexit.register(_exit_quickly)
     try:
         kind = options_type(steps) if callable(steps) else None
         flags, options = parse_options(_parser(), kind, sys.argv[1:] if argv is None else list(argv))
@@ -88,14 +85,6 @@ def executor_main(
     if outcome.exit_status:
         sys.exit(outcome.exit_status)
     return outcome
-
-
-def _exit_quickly() -> None:
-    """Spare the exit a search for cycles among all that has been imported."""
-    # Python empties the modules that outlive `sys.modules`, and so closes the files that a script has left open.
-    kept: list[object] = list(sys.modules.values())
-    kept.append(kept)
-    gc.freeze()
 
 
 def _perform(action: Action, settings: Settings, *, as_json: bool) -> NoReturn:
