@@ -27,6 +27,7 @@ ONLY_PARSED = {
     "marin serve local/export": "it serves until it is stopped; tests/generate/serving drives it",
     "marin serve local/export --truncate": "it serves until it is stopped",
     "marin chat local/export": "it waits for the reader; tests/generate/serving talks to it",
+    "marin chat local/post/export": "needs the run of post_train.py, and waits for the reader",
     "python tune.py": "the page's script is planned; an optional test of tests/posttrain trains that model",
     "marin batch chat/sft 1": "needs the run of tune.py",
     "marin chat chat/export": "needs the run of tune.py",

@@ -45,9 +45,9 @@ def test_each_schedule_is_followed_and_the_cooldowns_forecast_their_trunk(voyage
     losses = [rung.final_loss for rung in outlook.fit.rungs]
     assert losses[0] > losses[1] > losses[2] > max(outlook.final.loss, runs["wsd"].final_loss)
     with serving(voyage.prefix) as site:
-        page = site.text("voyage", run=f"smoke/schedules/cooled/{outlook.fit.rungs[0].curve.run}")
-        assert "Cooldown" in page
-        assert "Learning rate" in page
+        cooled = f"smoke/schedules/cooled/{outlook.fit.rungs[0].curve.run}"
+        assert "Cooldown" in site.text("voyage", run=cooled)
+        assert "Learning rate" in site.html("curves", name=cooled)
         assert "Larger batch" in site.text("voyage", run="smoke/schedules/ramp")
 
 

@@ -25,6 +25,7 @@ from marin.executor.fingerprint.syntax import (
 )
 
 MARIN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))) + os.sep
+_BROWSER_FOLDER = os.path.join(os.path.dirname(MARIN_FOLDER[:-1]), "data_browser", "")
 _IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`
 _STANDARD_LIBRARY = os.path.dirname(os.path.realpath(os.__file__)) + os.sep
 
@@ -36,7 +37,7 @@ def is_user_file(path: str) -> bool:
         return not path.startswith("<frozen")
     real = os.path.realpath(path) + os.sep
     installed = {"site-packages", "dist-packages"}.intersection(real.split(os.sep))
-    return not installed and not real.startswith((MARIN_FOLDER, _STANDARD_LIBRARY))
+    return not installed and not real.startswith((MARIN_FOLDER, _BROWSER_FOLDER, _STANDARD_LIBRARY))
 
 
 def is_user_module(name: str) -> bool:

@@ -21,3 +21,12 @@ def test_an_ordinary_project_keeps_the_key_of_the_first_release_through_a_harmle
     before, after = (key_and_result(tmp_path / str(side), edit.files(side)) for side in (0, 1))
     assert before == after
     assert before[0] == edit.kind.rpartition(" ")[2]
+
+
+def test_a_checkouts_browser_is_not_taken_for_the_users_code():
+    """Otherwise a key could depend on whether the process had imported it."""
+    from data_browser.views import overlay
+    from marin.executor.fingerprint.modules import loaded_user_modules
+
+    assert __name__ in loaded_user_modules()
+    assert overlay.__name__ not in loaded_user_modules()
