@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -51,8 +52,8 @@ def score_pairs(config: ReferenceConfig, ctx: Context) -> None:
         for first in range(0, len(split), PAIRS_IN_A_PART)
     }
 
-    def progress(share: float) -> None:
-        ctx.progress(round(len(ctx.parts) + share, 6), len(parts))
+    def progress(done: int, in_part: int, share: float) -> None:
+        ctx.progress(done + int(share * in_part), sum(map(len, splits.values())))
 
     with join_ranks(config.operation, ctx), model_mesh(shape, config.operation) as mesh:
         model = load_model(shape, sound_kernels(shape, config.operation.kernels, ctx), config.weights.path, mesh)
@@ -63,7 +64,8 @@ def score_pairs(config: ReferenceConfig, ctx: Context) -> None:
                 raise Preempted
             ctx.allow(SLOW_SECONDS)  # the last part may have a shape of its own to compile
             pairs = split.take(indices)
-            scores = answer_log_probs(model, pairs, progress)
+            done = sum(len(parts[finished][1]) for finished in ctx.parts)
+            scores = answer_log_probs(model, pairs, functools.partial(progress, done, len(indices)))
             if broken := np.flatnonzero(~np.isfinite(scores).all(axis=1)).tolist():
                 raise MarinError(
                     f"{config.weights.label} gives no finite probability to the pair in {pairs[broken[0]].where}. "

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from marin import MarinError, run_steps
+from marin import Context, MarinError, run_steps
 from marin.cli import main
 from marin.data import Source
 from marin.evaluate import evaluate, export, read_scores
@@ -155,6 +155,17 @@ def test_the_reference_is_scored_once_whatever_the_training(home):
     home.run(home.liked)
     states = home.run(home.dpo(beta=0.5, lr=0.001, seed=1, steps=1)).states
     assert (states["chat/dpo/reference"], states["chat/dpo"]) == ("cached", "done")
+
+
+@slow
+def test_the_reference_counts_its_progress_in_pairs(home, monkeypatch):
+    home.run(home.tuned)
+    pairs, reports = Preferences(home.folder / "pairs.jsonl", held_out=5), []
+    counted = dpo("counted", home.tuned, pairs, steps=1, batch=4, lr=0.003, operation=OPERATION)
+    monkeypatch.setattr("marin.posttrain.reference.PAIRS_IN_A_PART", 16)
+    monkeypatch.setattr(Context, "progress", lambda self, *report: reports.append(report))
+    run_steps([counted], prefix=home.prefix, backend="inline", run_only="counted/reference")
+    assert reports[-4:] == [(0, 40), (16, 40), (32, 40), (35, 40)]
 
 
 @slow
