@@ -110,6 +110,8 @@ def _without_collecting_garbage() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()
+        gc.unfreeze()  # which leaves it all in the oldest generation, so that the next collections pass it by
         if was_collecting:
             gc.enable()
 
