@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import itertools
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -24,6 +23,7 @@ import psutil
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from marin import run_steps
+from marin.basics.machine import usable_cores
 from marin.data import Source, read, read_stats, tokenize
 from marin.data.curation.duplicates import find_duplicates
 from marin.data.curation.step import curate, screen
@@ -33,7 +33,7 @@ from marin.data.tokens.tokenizer import existing_tokenizer
 PEER_PACKAGES = ["datatrove==0.10.1", "tokenizers==0.22.2", "xxhash<4", "spacy", "orjson", "regex"]
 PEER_SCRIPT = Path(__file__).parent / "peers/with_datatrove.py"
 TASKS = {"tokenize": "read and tokenize", "deduplicate": "remove near-duplicates"}
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = usable_cores()
 COPY_EVERY = 10
 
 

@@ -98,11 +98,14 @@ def _may_use_lanes(model: AnyModel, devices: Sequence[jax.Device], most_params: 
 def _cores(model: AnyModel) -> int:
     """How many cores the lanes may share: those that the ambient mesh would use."""
     devices = list(jax.sharding.get_mesh().devices.flat)
-    return _threads_of.get(devices[0], usable_cores()) if _may_use_lanes(model, devices, _MOST_PARAMS) else 1
+    if not _may_use_lanes(model, devices, _MOST_PARAMS):
+        return 1
+    return _threads_of.get(devices[0]) or usable_cores()
 
 
 def _lanes(model: AnyModel, count: int) -> list[Mesh]:
-    devices = [_device(number, _cores(model) // count) for number in range(count)] if _cores(model) > 1 else []
+    cores = _cores(model)
+    devices = [_device(number, cores // count) for number in range(count)] if cores > 1 else []
     return [build_mesh(model, devices=[device]) for device in devices]
 
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
-import psutil
 
 import marin
 from marin.basics.formatting import byte_size, duration
+from marin.basics.machine import free_memory, usable_cores
 from marin.basics.user_cache import cache_folder, remember
 from marin.errors import MarinError
 from marin.model import ModelConfig
@@ -54,7 +54,7 @@ def ask(runs: dict[str, RunSpec]) -> dict[str, dict[str, Answer]]:
     missing = {file: question for question, file in reversed(files.items()) if not file.exists()}
     fresh: dict[Path, Answer] = {}
     if missing:
-        at_once = int(max(1, min(os.cpu_count() or 1, psutil.virtual_memory().available // _BYTES_FOR_A_COMPILER)))
+        at_once = int(max(1, min(usable_cores(), free_memory() // _BYTES_FOR_A_COMPILER)))
         _say(f"Compiling {len(missing)} programs for their GPUs. An update takes a minute or two, and is remembered.")
         started, pool = time.monotonic(), ThreadPoolExecutor(at_once)
         try:
